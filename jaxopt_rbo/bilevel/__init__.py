@@ -1,0 +1,1 @@
+"""Bilevel problems and their solvers."""

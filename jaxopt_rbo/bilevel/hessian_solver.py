@@ -1,0 +1,93 @@
+"""Linear solves in the lower Hessian at one point, preconditioned and counted."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel.oracles import Slice
+from jaxopt_rbo.linalg.cg import CGResult, Operator, cg
+from jaxopt_rbo.linalg.dense import noise
+from jaxopt_rbo.linalg.preconditioner import Preconditioner
+from jaxopt_rbo.loop.driver import when
+from jaxopt_rbo.loop.solution import Counts
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.layout import variables_of
+
+UserPreconditioner = Callable[..., PyTree]
+
+
+class Work(NamedTuple):
+    """What every solve adds to, whether or not its result is kept."""
+
+    preconditioner: Preconditioner
+    counts: Counts
+
+    def count(self, **calls: ArrayLike) -> "Work":
+        return self._replace(counts=self.counts.plus(**calls))
+
+
+class HessianSolver(NamedTuple):
+    problem: Slice
+    y: Chart
+    hessian: Operator
+    user_preconditioner: UserPreconditioner | None
+
+    def prepare(self, work: Work, enabled: Array) -> Work:
+        """Rebuild the preconditioner if earlier solves asked for that."""
+        if self.user_preconditioner is not None:
+            return work._replace(preconditioner=work.preconditioner.trusted())
+
+        def rebuild(work: Work) -> Work:
+            built = work.preconditioner.rebuild(self.hessian, self.y.project)
+            return Work(built, work.counts.plus(hessian_products=built.cost))
+
+        work = work._replace(preconditioner=work.preconditioner._replace(fresh=jnp.bool_(False)))
+        return when(enabled & work.preconditioner.due, rebuild, work)
+
+    def solve(
+        self,
+        work: Work,
+        b: Array,
+        *,
+        enabled: Array,
+        rtol: ArrayLike,
+        atol: ArrayLike = 0.0,
+        verify: float | None = None,
+    ) -> tuple[CGResult, Work]:
+        """Solve `H x = b`. A lane of a `vmap` that is not `enabled` holds up no other."""
+        result = cg(
+            self.hessian,
+            b,
+            rtol=rtol,
+            atol=atol,
+            max_steps=jnp.where(enabled, work.preconditioner.max_steps(), 0),
+            project=self.y.project,
+            precondition=self._ask_user if self.user_preconditioner else work.preconditioner.apply,
+            verify=verify,
+        )
+        counts = work.counts.plus(hessian_products=result.products)
+        return result, Work(work.preconditioner.observe(result), counts)
+
+    def probe(self, work: Work, size: int, enabled: Array) -> tuple[CGResult, Work]:
+        """Solve for a random right-hand side, which meets every bad direction of the Hessian.
+
+        CG cannot reduce the residual along a direction without positive curvature, and a random
+        vector has a share of about `size ** -0.5` there. Asking for a hundredth of that forces CG
+        to find such a direction 99 times in 100.
+        """
+        b = noise(size, self.y.dtype)
+        return self.solve(work, b, enabled=enabled, rtol=min(1e-3, 0.01 / size**0.5), verify=3e-3)
+
+    def _ask_user(self, r: Array) -> Array:
+        assert self.user_preconditioner is not None
+        oracles = self.problem.oracles
+        x, y = oracles.x_layout.rebuild(self.problem.x.point), oracles.y_layout.rebuild(self.y.point)
+        tangent = oracles.y_layout.tangent_tree(self.y.tangent(r))
+        answer = variables_of(self.user_preconditioner(x, y, tangent, *oracles.args))
+        if [leaf.shape for leaf in answer] != [leaf.shape for leaf in self.y.point]:
+            raise ValueError("preconditioner(x, y, r, *args) must return arrays shaped like r.")
+        return self.y.coordinates(answer)

@@ -1,0 +1,274 @@
+"""The hypergradient at one x, by damped Newton-CG on y and CG on the linear system.
+
+One loop serves as the default solver's quick estimate, its careful one, `rbo.hypergradient` and the
+certificate of every solver. They differ only in their `Demand`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel.hessian_solver import HessianSolver, UserPreconditioner, Work
+from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
+from jaxopt_rbo.descent.damped_step import DampedStep, Sample
+from jaxopt_rbo.linalg.cg import CGFlag, CGResult
+from jaxopt_rbo.linalg.dense import dot, norm
+from jaxopt_rbo.loop.driver import when
+from jaxopt_rbo.loop.status import Status, first_status, linear_status
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+
+QUICK, CAREFUL, CERTIFY = range(3)
+MAX_PASSES = 300
+
+import os
+_FIRST_CUT = (float(os.environ.get('Q',.2)), 0.02, 0.02)
+"""By how much CG first cuts a residual, in each gear."""
+_CONTRACTION = 0.35
+"""A full Newton step that cuts the gradient by this much shows that y is near its solution."""
+_MAX_STRIKES = 4
+
+
+class Demand(NamedTuple):
+    """How good an estimate must be.
+
+    QUICK takes the first hypergradient h once y is near its solution. CAREFUL goes on until a round
+    of both solves changes the value by less than `value`, and h by less than `relative * |h|` or
+    by too little to take `|h|` above `tol`. CERTIFY also needs y to stand still and the Hessian to
+    pass a probe.
+    """
+
+    gear: ArrayLike
+    relative: ArrayLike = 0.1
+    tol: ArrayLike = 0.0
+    value: ArrayLike = jnp.inf
+    plausible: ArrayLike = -jnp.inf
+    max_passes: ArrayLike = MAX_PASSES
+
+
+class Estimate(NamedTuple):
+    """F and its gradient at one x, with the inner solutions behind them."""
+
+    y: Chart
+    v: Array
+    value: Array
+    gradient: Array
+    aux: PyTree
+    error: Array
+    """How much the last round changed the gradient."""
+    lower_norm: Array
+    linear_norm: Array
+    status: Array
+    """RUNNING if the demand was met as far as rounding allows; otherwise the fault."""
+
+    @classmethod
+    def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> "Estimate":
+        """Nothing but where the inner solves start from."""
+        unknown = jnp.full((), jnp.nan, oracles.dtype)
+        gradient = jnp.full(sum(leaf.size for leaf in x), unknown)
+        running = jnp.int32(Status.RUNNING)
+        chart, aux = oracles.y_chart(y), oracles.blank_aux()
+        return cls(chart, v, unknown, gradient, aux, unknown, unknown, unknown, running)
+
+    @property
+    def ok(self) -> Array:
+        return self.status == Status.RUNNING
+
+
+class _State(NamedTuple):
+    trial: Chart
+    step: DampedStep
+    estimate: Estimate
+    work: Work
+    cut: Array
+    best_value: Array
+    best_norm: Array
+    strikes: Array
+    """Accepted points in a row that set no record, which is how the limit of precision shows."""
+    passes: Array
+    done: Array
+
+
+class _Round(NamedTuple):
+    """What the linear solves at one y have found."""
+
+    estimate: Estimate
+    work: Work
+    solve: CGResult
+    settled: Array
+
+
+class Newton:
+    """The inner problems at one x, solved as well as `demand` asks."""
+
+    def __init__(
+        self, problem: Slice, demand: Demand, preconditioner: UserPreconditioner | None = None
+    ) -> None:
+        self.problem, self.demand, self.preconditioner = problem, demand, preconditioner
+        self.precision = problem.oracles.precision
+        self.quick = jnp.asarray(demand.gear == QUICK)
+        self.certifying = jnp.asarray(demand.gear == CERTIFY)
+
+    def run(self, start: Estimate, work: Work, enabled: ArrayLike = True) -> tuple[Estimate, Work]:
+        """Go on from `start`, whose gradient must be NaN unless it was taken at this same x."""
+        zero, no = jnp.zeros((), start.v.dtype), jnp.bool_(False)
+        stand_still = DampedStep(
+            Sample(start.y, zero, zero, zero), jnp.zeros_like(start.v), zero, zero, no, no, zero
+        )
+        state = _State(
+            trial=start.y,
+            step=stand_still,
+            estimate=start._replace(error=zero + jnp.inf, status=jnp.int32(Status.RUNNING)),
+            work=work,
+            cut=self._tighten(jnp.array(_FIRST_CUT, zero.dtype)[self.demand.gear], work),
+            best_value=zero + jnp.inf,
+            best_norm=zero + jnp.inf,
+            strikes=jnp.int32(0),
+            passes=jnp.int32(0),
+            done=~jnp.asarray(enabled),
+        )
+        end = jax.lax.while_loop(lambda state: ~state.done, self._try, state)
+        return end.estimate, end.work
+
+    def _try(self, state: _State) -> _State:
+        """Evaluate the lower objective at the trial y; go on from there, or shorten the step."""
+        y = state.trial
+        lower = self.problem.lower(y)
+        here = Sample(y, lower.value, norm(lower.gradient), self.precision.size(y.extent()))
+        accepted = ~state.done & state.step.accepts(here, self.precision)
+        unusable = ~accepted & (state.step.fraction == 0)
+
+        state = jax.lax.cond(
+            accepted,
+            lambda state: self._advance(state, here, lower, accepted),
+            lambda state: state._replace(step=state.step.shorten(here, self.precision)),
+            state._replace(work=state.work.count(lower_gradients=1), passes=state.passes + 1),
+        )
+        exhausted = ~state.done & (state.passes >= self.demand.max_passes)
+        status = first_status(
+            (unusable, Status.NON_FINITE),
+            (exhausted & state.estimate.ok, Status.LOWER_NOT_CONVERGED),
+            otherwise=state.estimate.status,
+        )
+        done = state.done | unusable | exhausted
+        return state._replace(
+            trial=when(~done, lambda _: self._next_trial(state), y),
+            estimate=state.estimate._replace(status=status),
+            done=done,
+        )
+
+    def _next_trial(self, state: _State) -> Chart:
+        # A certificate nudges y by its last bit, so that rounding errors show as a change of h.
+        sign = 1 - 2 * (state.passes % 2)
+        nudge = jnp.where(self.certifying & (state.step.fraction == 1), sign, 0)
+        point = [y + nudge.astype(y.dtype) * jnp.finfo(y.dtype).eps * y for y in state.step.trial()]
+        return state.trial.moved_to(point)
+
+    def _advance(self, state: _State, here: Sample, lower: Lower, enabled: Array) -> _State:
+        """At an accepted y: measure h if y is near its solution; stop, or plan the next step."""
+        step, precision = state.step, self.precision
+        solver = HessianSolver(self.problem, here.chart, lower.hessian, self.preconditioner)
+        work = solver.prepare(state.work, enabled)
+
+        lowest = here.value + precision.noise(here.value) < state.best_value
+        flattest = here.grad_norm < state.best_norm / 2
+        contraction = here.grad_norm / step.base.grad_norm
+        remaining = step.length * jnp.fmin(1, contraction * work.preconditioner.condition)
+        still = (here.grad_norm == 0) | (step.is_exact & (remaining <= precision.step * here.size))
+        contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
+        near = enabled & (still | contracted | ~(lowest | flattest))
+
+        estimate = state.estimate._replace(y=here.chart, lower_norm=here.grad_norm)
+        found = _Round(estimate, work, _no_solve(lower.gradient), jnp.bool_(False))
+        found = when(near, lambda r: self._measure(r, solver, lower, state.cut, near), found)
+
+        sharper = found.estimate.error < estimate.error / 10
+        strikes = jnp.where(lowest | flattest | sharper, 0, state.strikes + 1)
+        last = strikes >= _MAX_STRIKES
+        settled = found.settled & (still | ~self.certifying)
+        probing = self.certifying & near & (settled | last) & (found.solve.flag == CGFlag.SOLVED)
+
+        def probe(found: _Round) -> _Round:
+            solve, work = solver.probe(found.work, lower.gradient.size, probing)
+            return found._replace(solve=solve, work=work)
+
+        found = when(probing, probe, found)
+        # A cut of the residual bounds the error only together with the condition number.
+        deep = self.quick | (state.cut <= 3 * self._tighten(state.cut, found.work))
+        done = last | (settled & deep & (found.solve.flag == CGFlag.SOLVED))
+
+        unsettled = near & (found.estimate.error < jnp.inf)
+        cut = self._tighten(jnp.where(unsettled, state.cut / 10, state.cut), found.work)
+        descending = enabled & ~done & (found.solve.flag != CGFlag.INDEFINITE)
+
+        def newton(_: tuple[CGResult, Work]) -> tuple[CGResult, Work]:
+            return solver.solve(found.work, -lower.gradient, enabled=descending, rtol=cut)
+
+        escape = found.solve._replace(x=jnp.zeros_like(lower.gradient))
+        solve, work = when(descending, newton, (escape, found.work))
+        flag = jnp.where(found.solve.flag == CGFlag.SOLVED, solve.flag, found.solve.flag)
+        adrift = last & self.certifying & ~still & (flag == CGFlag.SOLVED)
+        lost = step.length > precision.step**0.5 * jnp.maximum(here.size, 1)
+        status = first_status(
+            (adrift & lost, Status.LOWER_NOT_CONVERGED),
+            (adrift, Status.PRECISION_LIMIT),
+            otherwise=linear_status(flag),
+        )
+        return state._replace(
+            step=DampedStep.towards(here, lower.gradient, solve),
+            estimate=found.estimate._replace(status=status),
+            work=work,
+            cut=cut,
+            best_value=jnp.minimum(here.value, state.best_value),
+            best_norm=jnp.where(lowest | flattest, here.grad_norm, state.best_norm),
+            strikes=strikes,
+            done=done | (flag == CGFlag.NON_FINITE),
+        )
+
+    def _measure(
+        self, found: _Round, solver: HessianSolver, lower: Lower, cut: Array, enabled: Array
+    ) -> _Round:
+        """Improve v, and compare the hypergradient that it gives with the last one."""
+        old, demand, precision = found.estimate, self.demand, self.precision
+        upper = self.problem.upper(solver.y)
+        v = solver.y.project(old.v)
+        residual = solver.y.project(upper.gradient - lower.hessian(v))
+        floor = precision.eps * norm(upper.gradient)
+        solve, work = solver.solve(found.work, residual, enabled=enabled, rtol=cut, atol=floor)
+        v = jnp.where(solve.flag <= CGFlag.UNFINISHED, v + solve.x, 0)
+
+        gradient = self.problem.hypergradient(upper, lower, v)
+        # The correction leaves an error of second order in the residuals of y and v.
+        value = upper.value - dot(v, lower.gradient)
+        error, length = norm(gradient - old.gradient), norm(gradient)
+        steady = (error <= jnp.maximum(demand.relative * length, (demand.tol - length) / 2)) & (
+            jnp.abs(value - old.value) <= jnp.maximum(demand.value, precision.noise(value))
+        )
+        finite = jnp.isfinite(value) & jnp.isfinite(length)
+        return _Round(
+            old._replace(
+                v=v,
+                value=value,
+                gradient=gradient,
+                aux=upper.aux,
+                error=jnp.where(jnp.isnan(error), jnp.inf, error),
+                linear_norm=solve.residual_norm,
+            ),
+            work.count(upper_gradients=1, hessian_products=1, cross_products=1),
+            solve._replace(flag=jnp.where(finite, solve.flag, CGFlag.NON_FINITE)),
+            steady | (self.quick & (value + precision.noise(value) >= demand.plausible)),
+        )
+
+    def _tighten(self, cut: Array, work: Work) -> Array:
+        """A cut at least as deep as the condition number calls for."""
+        condition = work.preconditioner.condition
+        needed = jnp.where(self.quick, 0.5 / jnp.sqrt(condition), 0.1 / condition)
+        return jnp.maximum(jnp.minimum(cut, needed), 4 * self.precision.eps)
+
+
+def _no_solve(like: Array) -> CGResult:
+    vector, zero = jnp.zeros_like(like), jnp.zeros((), like.dtype)
+    return CGResult(vector, jnp.int32(CGFlag.SOLVED), zero, jnp.int32(0), vector, zero, zero)

@@ -1,0 +1,33 @@
+"""The statement of a bilevel problem."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import PyTree
+
+
+class Bilevel(eqx.Module):
+    """Minimise `upper(x, y, *args)` over x, where y minimises `lower(x, y, *args)`.
+
+    Both objectives return a scalar. The lower one must be twice differentiable, with an isolated
+    minimum in y.
+
+    Args:
+        upper: the outer objective f.
+        lower: the inner objective g.
+        x_manifold: one manifold for every leaf of x, a pytree prefix of manifolds, or a rule
+            `(path, leaf) -> manifold`. Leaves that it does not name are on the manifold that their
+            Equinox module declares, or else Euclidean.
+        y_manifold: the same for y.
+    """
+
+    upper: Callable[..., Any]
+    lower: Callable[..., Any]
+    x_manifold: PyTree = None
+    y_manifold: PyTree = None
+
+    def __check_init__(self) -> None:
+        for name, fn in (("upper", self.upper), ("lower", self.lower)):
+            if not callable(fn):
+                raise TypeError(f"{name} must be a function of (x, y, *args), got {fn!r}.")

@@ -1,0 +1,1 @@
+"""Single-level parts that work on flat coordinates: step rules, searches and stopping."""

@@ -1,0 +1,59 @@
+"""A weak Wolfe search, one trial at a time, so that its caller evaluates the objective once."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+_DECREASE, _CURVATURE = 1e-4, 0.9
+_GROWTH = 4.0
+_TRIALS_TO_FLATTEN = 6
+
+
+class LineSearch(NamedTuple):
+    """A bracket [low, high] around the next step size to try."""
+
+    step_size: Array
+    low: Array
+    high: Array
+    trials: Array
+
+    @classmethod
+    def start(cls, step_size: Array) -> "LineSearch":
+        zero = jnp.zeros_like(step_size)
+        return cls(step_size, zero, zero + jnp.inf, jnp.int32(0))
+
+    def judge(
+        self, start: tuple[Array, Array], trial: tuple[Array, Array], noise: Array, longest: Array
+    ) -> tuple[Array, "LineSearch"]:
+        """Whether to accept the trial, and the search to go on with if not.
+
+        Args:
+            start: the value and the slope at step size zero.
+            trial: the same at `step_size`. A value of NaN rejects the trial.
+            noise: values closer than this cannot be told apart, so the slope decides.
+            longest: a step size from which on a steep slope is no reason to go further.
+        """
+        (value0, slope0), (value, slope) = start, trial
+        size, rise = self.step_size, value - value0
+        falls = rise <= _DECREASE * size * slope0
+        decreased = jnp.where(jnp.abs(rise) <= noise, slope <= -_CURVATURE * slope0, falls)
+        far_enough = (size >= longest) | (self.trials >= _TRIALS_TO_FLATTEN)
+        flattened = (slope >= _CURVATURE * slope0) | far_enough
+
+        low, high = jnp.where(decreased, size, self.low), jnp.where(decreased, self.high, size)
+        between = jnp.where(high < jnp.inf, jnp.sqrt(low) * jnp.sqrt(high), _GROWTH * low)
+        rise = jnp.where(jnp.abs(rise) <= noise, size * (slope0 + slope) / 2, rise)
+        next_size = jnp.where(low > 0, between, size * backtrack(rise, size * slope0))
+        return decreased & flattened, LineSearch(next_size, low, high, self.trials + 1)
+
+
+def backtrack(rise: Array, forecast: Array) -> Array:
+    """The fraction of a rejected step to try next: the minimum of a parabola, within bounds.
+
+    Args:
+        rise: how the value changed over the step; NaN if it could not be computed.
+        forecast: how its initial slope said that it would.
+    """
+    fraction = forecast / (2 * (forecast - rise))
+    return jnp.where(jnp.isfinite(rise) & (fraction > 0), jnp.clip(fraction, 0.1, 0.5), 0.2)

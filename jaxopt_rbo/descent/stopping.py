@@ -1,0 +1,108 @@
+"""When a gradient is small enough, and when a run has stopped making progress."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxopt_rbo.linalg.dense import divide, norm
+
+
+class Precision(NamedTuple):
+    """The relative accuracies that suit a dtype."""
+
+    eps: float
+    gradient: float
+    """How far the gradient must fall by default."""
+    step: float
+    """A step this small, relative to the point, leaves the point as good as unchanged."""
+
+    @classmethod
+    def of(cls, dtype: DTypeLike) -> "Precision":
+        eps = float(jnp.finfo(dtype).eps)
+        return cls(eps, 1e-7, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3)
+
+    def size(self, extent: Array) -> Array:
+        """The length that steps are relative to. The floor serves a solution at zero."""
+        return jnp.maximum(norm(extent), self.eps ** (1 / 3))
+
+    def noise(self, value: Array) -> Array:
+        """Values within this of `value` may differ by rounding alone."""
+        return 100 * self.eps * jnp.abs(value)
+
+
+class Progress(NamedTuple):
+    """What a run has seen so far, from which it takes its scale."""
+
+    first_value: Array
+    first_norm: Array
+    best_value: Array
+    best_norm: Array
+    idle: Array
+    """Steps since the value or the gradient norm last set a record."""
+    curvature: Array
+    """The change of the gradient per unit of length, over the latest short step; 0 if unknown."""
+
+    @classmethod
+    def start(cls, dtype: DTypeLike) -> "Progress":
+        unknown = jnp.full((), jnp.inf, dtype)
+        return cls(unknown, unknown, unknown, unknown, jnp.int32(0), jnp.zeros((), dtype))
+
+    def visit(self, value: Array, grad_norm: Array, precision: Precision) -> "Progress":
+        """Note a new point."""
+        is_first = self.first_norm == jnp.inf
+        lower = value + precision.noise(value) < self.best_value
+        flatter = grad_norm < 0.99 * self.best_norm
+        return self._replace(
+            first_value=jnp.where(is_first, value, self.first_value),
+            first_norm=jnp.where(is_first, grad_norm, self.first_norm),
+            best_value=jnp.where(lower, value, self.best_value),
+            best_norm=jnp.where(flatter, grad_norm, self.best_norm),
+            idle=jnp.where(lower | flatter, 0, self.idle + 1),
+        )
+
+    def forget_records(self) -> "Progress":
+        unknown = jnp.full_like(self.best_value, jnp.inf)
+        return self._replace(best_value=unknown, best_norm=unknown, idle=jnp.zeros_like(self.idle))
+
+    def ran_away(self, value: Array, size: Array, precision: Precision) -> Array:
+        """Whether the value has fallen so far that the objective seems to have no minimum."""
+        scale = jnp.abs(self.first_value) + self.first_norm
+        return (value < -scale / precision.eps**2) | (size > precision.eps**-2)
+
+    def bend(self, length: Array, change: Array, wanted: Array, shortest: Array) -> "Progress":
+        """Note the change of the gradient over a step. Below `shortest` it may be all rounding."""
+        curvature = divide(norm(change), length)
+        telling = (length >= shortest) | (self.curvature == 0)
+        keep = wanted & telling & (curvature > 0) & (curvature < jnp.inf)
+        return self._replace(curvature=jnp.where(keep, curvature, self.curvature))
+
+    def default_tol(
+        self,
+        value: Array,
+        grad_norm: Array,
+        distance: Array,
+        size: Array,
+        stuck: Array,
+        precision: Precision,
+    ) -> Array:
+        """The gradient norm that counts as converged. Scaling the objective scales it alike.
+
+        The gradient must have fallen, relative to the first. A start that is already a solution
+        leaves it no room to, so it is enough that rounding the point explains it; and once a run
+        is `stuck`, that a slight relative change of the point does.
+
+        A start with a huge gradient makes any fall easy. So the `distance` that remains must also
+        be small beside the `size` of the point; or, where the minimum lies at infinity, the value
+        must barely change over that distance.
+        """
+        explained = jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps) * self.curvature * size
+        fallen = jnp.maximum(precision.gradient * self.first_norm, explained)
+        near = size * divide(grad_norm, distance)
+        flat = jnp.abs(value) / jnp.maximum(distance, 1)
+        return jnp.minimum(fallen, precision.step * jnp.maximum(near, flat))
+
+    def rounding(self, size: Array, entries: int, precision: Precision) -> Array:
+        """The change of gradient from rounding one typical entry: no smaller norm is credible."""
+        return precision.eps * self.curvature * size / entries**0.5

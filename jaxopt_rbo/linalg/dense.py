@@ -1,0 +1,82 @@
+"""Array operations that geometry code shares, at full precision on every device."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+
+def matmul(*factors: Array) -> Array:
+    """Multiply left to right. Accelerators would round float32 to ten bits by default."""
+    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), factors)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """The sum of the entrywise products."""
+    return jnp.vdot(a, b, precision="highest")
+
+
+def norm(a: Array) -> Array:
+    """The Euclidean norm of all entries. A tiny float32 gradient must not square to zero."""
+    if a.dtype == jnp.float64:
+        return jnp.sqrt(dot(a, a))
+    largest = jnp.maximum(jnp.max(jnp.abs(a)), jnp.finfo(a.dtype).tiny)
+    scaled = a / largest
+    return largest * jnp.sqrt(dot(scaled, scaled))
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or zero where the denominator is zero."""
+    zero = denominator == 0
+    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+
+
+def safe_sqrt(squared: Array) -> Array:
+    """The square root, with derivative zero in place of NaN at zero."""
+    zero = squared == 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
+
+
+def sym(a: Array) -> Array:
+    """The symmetric part of each matrix."""
+    return (a + a.mT) / 2
+
+
+def eye_like(a: Array) -> Array:
+    """An identity matrix for each matrix of `a`, as wide as that matrix."""
+    size = a.shape[-1]
+    return jnp.broadcast_to(jnp.eye(size, dtype=a.dtype), (*a.shape[:-2], size, size))
+
+
+def solve_lower(factor: Array, b: Array) -> Array:
+    """Solve `factor @ x = b` for lower-triangular factors; leading axes broadcast."""
+    batch = jnp.broadcast_shapes(factor.shape[:-2], b.shape[:-2])
+    dtype = jnp.result_type(factor, b)
+    factor, b = (jnp.broadcast_to(a, (*batch, *a.shape[-2:])).astype(dtype) for a in (factor, b))
+    return jax.lax.linalg.triangular_solve(factor, b, left_side=True, lower=True)
+
+
+def noise(size: int, dtype: DTypeLike, seed: ArrayLike = 0) -> Array:
+    """A fixed pseudo-random vector whose entries have magnitudes in [0.5, 1.5].
+
+    An integer hash compiles to one small kernel, where `jax.random` takes a loop of them.
+    """
+    bits = jnp.arange(1, size + 1, dtype=jnp.uint32) + jnp.uint32(seed) * jnp.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F):
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
+    uniform = bits.astype(dtype) * 2.0**-31 - 1
+    return uniform + jnp.copysign(0.5, uniform)
+
+
+def as_real(value: ArrayLike, name: str) -> Array:
+    """`value` as a float32 or float64 array. Lists and integers are converted."""
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array.astype(float)
+    if array.dtype not in (jnp.float32, jnp.float64):
+        is_complex = jnp.issubdtype(array.dtype, jnp.complexfloating)
+        fix = "Split it into real and imaginary parts" if is_complex else "Cast it to float32"
+        raise TypeError(f"{name} has dtype {array.dtype}; only float32 and float64 work. {fix}.")
+    return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array

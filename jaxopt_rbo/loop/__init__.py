@@ -1,0 +1,1 @@
+"""The loop that runs every solver, and what it returns."""

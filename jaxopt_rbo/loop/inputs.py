@@ -1,0 +1,63 @@
+"""Checks and conversions for what users pass to a run."""
+
+import operator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.manifolds.layout import is_number_list
+
+MAX_COUNT = 2**30
+
+
+def as_args(args: PyTree) -> tuple[Any, ...]:
+    """The objective's extra arguments as a tuple.
+
+    Floats and lists of numbers become arrays, so that new values reuse the compiled program.
+    Integers, strings and Equinox modules' settings stay as they are, for use as shapes and flags.
+    """
+
+    def convert(leaf: Any) -> Any:
+        return jnp.asarray(leaf) if isinstance(leaf, float) or is_number_list(leaf) else leaf
+
+    def is_leaf(node: Any) -> bool:
+        return isinstance(node, eqx.Module) or is_number_list(node)
+
+    items = args if type(args) in (tuple, list) else (args,)
+    return tuple(jax.tree.map(convert, item, is_leaf=is_leaf) for item in items)
+
+
+def as_setting(value: ArrayLike, name: str, *, zero_allowed: bool = False) -> Array:
+    """A positive scalar as a float array, so that changing it neither recompiles nor stops vmap."""
+    if callable(value) or isinstance(value, str) or np.ndim(value):
+        raise TypeError(f"{name} must be one number, got {value!r}. To try several, use jax.vmap.")
+    if not isinstance(value, jax.core.Tracer):
+        number = float(value)  # type: ignore[arg-type]
+        if not (0 < number < np.inf or (zero_allowed and number == 0)):
+            bound = "at least 0" if zero_allowed else "positive"
+            raise ValueError(f"{name} must be finite and {bound}, got {value}.")
+    return jnp.asarray(value, dtype=float)
+
+
+def as_count(value: Any, name: str, *, least: int = 0) -> Array:
+    """A number of steps as an int32 array. A whole float such as 1e4 counts."""
+    if isinstance(value, jax.core.Tracer):
+        return jnp.asarray(value, jnp.int32)
+    try:
+        count = operator.index(int(value) if float(value).is_integer() else value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.") from None
+    if not least <= count <= MAX_COUNT:
+        raise ValueError(f"{name} must be between {least} and {MAX_COUNT}, got {value}.")
+    return jnp.asarray(count, jnp.int32)
+
+
+def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")

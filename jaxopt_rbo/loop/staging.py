@@ -1,0 +1,114 @@
+"""Split a function of (x, y) into the work on data alone, on x, and on y.
+
+Inner loops vary y only. With the rest done outside them, a network that computes features from x
+runs once an outer step, on any backend, and the user's Python is traced once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend import core
+from jaxtyping import PyTree
+
+_DATA, _X, _Y = range(3)
+
+# Free inside a fused kernel but costly to hold in memory, so each stage repeats them.
+_VIEWS = {"broadcast_in_dim", "iota", "transpose", "reshape", "squeeze"}
+
+Arrays = list[Array]
+
+
+class Staged(NamedTuple):
+    """`fn(x, y) == finish(data, features(data, x), y)`."""
+
+    data: Arrays
+    features: Callable[[Arrays, Arrays], Arrays]
+    finish: Callable[[Arrays, Arrays, Arrays], PyTree]
+    output: PyTree
+    """The shapes and dtypes of the result."""
+
+
+def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Staged:
+    """Trace `fn` for arrays like these, and compute now whatever needs neither."""
+    traced, output = jax.make_jaxpr(fn, return_shape=True)(x, y)
+    jaxpr = traced.jaxpr
+    x_vars, y_vars = list(jaxpr.invars[: len(x)]), list(jaxpr.invars[len(x) :])
+    constants: dict[core.Var, Any] = {}
+    renamed = {var: var for var in jaxpr.invars}
+    equations = list(_inline(traced, renamed, constants))
+    outputs = [_rename(atom, renamed) for atom in jaxpr.outvars]
+
+    stages = dict.fromkeys(constants, _DATA) | dict.fromkeys(x_vars, _X) | dict.fromkeys(y_vars, _Y)
+    for equation in equations:
+        latest = max((stages[var] for var in _variables(equation.invars)), default=_DATA)
+        stages |= dict.fromkeys(equation.outvars, _Y if equation.effects else latest)
+
+    def function(inputs: list[core.Var], outputs: list[Any], body: list[core.JaxprEqn]) -> Any:
+        effects = {effect for equation in body for effect in equation.effects}
+        part = jaxpr.replace(
+            constvars=[], invars=inputs, outvars=outputs, eqns=body, effects=effects
+        )
+        return core.jaxpr_as_fun(core.ClosedJaxpr(part, []))
+
+    y_body, y_inputs = _slice(equations, outputs, stages, _Y)
+    feature_vars = [var for var in y_inputs if stages[var] == _X]
+    x_body, x_inputs = _slice(equations, feature_vars, stages, _X)
+    data_vars = [var for var in dict.fromkeys(y_inputs + x_inputs) if stages[var] == _DATA]
+    data_body, _ = _slice(equations, data_vars, stages, _DATA)
+
+    features = function(data_vars + x_vars, feature_vars, x_body)
+    finish = function(data_vars + feature_vars + y_vars, outputs, y_body)
+    structure = jax.tree.structure(output)
+    return Staged(
+        function(list(constants), data_vars, data_body)(*constants.values()),
+        lambda data, x: features(*data, *x),
+        lambda data, features, y: structure.unflatten(finish(*data, *features, *y)),
+        output,
+    )
+
+
+def _inline(
+    closed: core.ClosedJaxpr, renamed: dict[Any, Any], constants: dict[core.Var, Any]
+) -> Iterator[core.JaxprEqn]:
+    """The equations with nested `jit` calls opened up, since one call may span several stages."""
+    for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
+        renamed[var] = core.Var(var.aval)
+        constants[renamed[var]] = value
+    for equation in closed.jaxpr.eqns:
+        inputs = [_rename(atom, renamed) for atom in equation.invars]
+        if equation.primitive is core.primitives.jit_p:
+            callee = equation.params["jaxpr"]
+            inner = dict(zip(callee.jaxpr.invars, inputs, strict=True))
+            yield from _inline(callee, inner, constants)
+            outputs = [_rename(atom, inner) for atom in callee.jaxpr.outvars]
+        else:
+            outputs = [core.Var(var.aval) for var in equation.outvars]
+            yield equation.replace(invars=inputs, outvars=outputs)
+        renamed.update(zip(equation.outvars, outputs, strict=True))
+
+
+def _slice(
+    equations: list[core.JaxprEqn], outputs: Sequence[Any], stages: dict[core.Var, int], stage: int
+) -> tuple[list[core.JaxprEqn], list[core.Var]]:
+    """The equations of one stage that the outputs need, and the variables that those read."""
+    needed = dict.fromkeys(_variables(outputs))
+    body = []
+    for equation in reversed(equations):
+        wanted = [var for var in equation.outvars if var in needed]
+        belongs = wanted and (stages[wanted[0]] == stage or equation.primitive.name in _VIEWS)
+        if belongs or (equation.effects and stage == _Y):
+            body.append(equation)
+            for var in wanted:
+                del needed[var]
+            needed |= dict.fromkeys(_variables(equation.invars))
+    return body[::-1], list(needed)
+
+
+def _rename(atom: Any, renamed: dict[Any, Any]) -> Any:
+    return atom if isinstance(atom, core.Literal) else renamed[atom]
+
+
+def _variables(atoms: Sequence[Any]) -> list[core.Var]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]

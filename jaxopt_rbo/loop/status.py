@@ -1,0 +1,96 @@
+"""Why a run stopped."""
+
+import enum
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_rbo.linalg.cg import CGFlag
+
+
+class Status(enum.IntEnum):
+    """How a run ended. Batched and traced statuses are integer arrays that compare with these."""
+
+    CONVERGED = 0
+    RUNNING = 1
+    MAX_STEPS = 2
+    PRECISION_LIMIT = 3
+    STALLED = 4
+    DIVERGED = 5
+    NON_FINITE = 6
+    INVALID_START = 7
+    LOWER_NOT_CONVERGED = 8
+    LOWER_DIVERGED = 9
+    LOWER_NOT_MINIMUM = 10
+    SINGULAR_HESSIAN = 11
+    LINEAR_NOT_CONVERGED = 12
+
+    @property
+    def message(self) -> str:
+        """What happened, and what to try."""
+        return _MESSAGES[self]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, spec: str) -> str:
+        return format(self.name, spec)
+
+
+_MESSAGES = {
+    Status.CONVERGED: "The gradient is within the tolerance.",
+    Status.RUNNING: "The solver has not stopped, and has met no fault.",
+    Status.MAX_STEPS: "The steps ran out. Raise max_steps or tol, or continue from this point.",
+    Status.PRECISION_LIMIT: (
+        "Rounding hides any further progress. Raise tol, or use float64 if this was float32."
+    ),
+    Status.STALLED: (
+        "The run stopped making progress. Lower the learning rate, if there is one; check that the "
+        "objectives are smooth and their minimum is not on the edge of their domain."
+    ),
+    Status.DIVERGED: (
+        "The iterates ran away. Lower the learning rate, or check that the objective has a minimum."
+    ),
+    Status.NON_FINITE: (
+        "An objective or a derivative is NaN or infinite. Check the data and the starting point."
+    ),
+    Status.INVALID_START: "A starting point is not finite, or not on its manifold.",
+    Status.LOWER_NOT_CONVERGED: (
+        "The lower solve did not converge. Give it more steps, and check that the lower objective "
+        "is smooth and has a minimum."
+    ),
+    Status.LOWER_DIVERGED: "The lower steps raised the lower objective. Make them smaller.",
+    Status.LOWER_NOT_MINIMUM: (
+        "The lower Hessian has negative curvature, so y is not a minimum. Start y elsewhere, and "
+        "check that the lower objective is bounded below."
+    ),
+    Status.SINGULAR_HESSIAN: (
+        "The lower Hessian is singular to working precision, so x does not determine y. Add a "
+        "small penalty on all of y, or use float64 if this was float32."
+    ),
+    Status.LINEAR_NOT_CONVERGED: (
+        "The linear system in the lower Hessian did not converge. Give it more steps or a "
+        "preconditioner, or rescale y."
+    ),
+}
+
+
+def first_status(*cases: tuple[ArrayLike, ArrayLike], otherwise: ArrayLike) -> Array:
+    """The status of the first case whose condition holds."""
+    status = jnp.asarray(otherwise, jnp.int32)
+    for condition, value in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
+    return status
+
+
+def linear_status(flag: Array) -> Array:
+    """The status that a linear solve in the lower Hessian gives; RUNNING if it was solved."""
+    statuses = {
+        CGFlag.SOLVED: Status.RUNNING,
+        CGFlag.UNFINISHED: Status.LINEAR_NOT_CONVERGED,
+        CGFlag.SINGULAR: Status.SINGULAR_HESSIAN,
+        CGFlag.INDEFINITE: Status.LOWER_NOT_MINIMUM,
+        CGFlag.NON_FINITE: Status.NON_FINITE,
+    }
+    return jnp.array([statuses[key] for key in CGFlag], jnp.int32)[flag]

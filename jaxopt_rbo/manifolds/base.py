@@ -1,0 +1,189 @@
+"""The contract that every manifold fulfils."""
+
+import abc
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxopt_rbo.linalg.dense import as_real, dot, safe_sqrt
+
+Shape = tuple[int, ...]
+
+
+class Frame(eqx.Module):
+    """Coordinates around one point, in which the metric is the plain dot product.
+
+    Solvers see a manifold only through its frames. Coordinates have the shape of the point, and
+    those of tangent vectors may fill only a subspace. A frame holds whatever factorisation its
+    methods share.
+    """
+
+    point: Array
+
+    @abc.abstractmethod
+    def project(self, m: Array) -> Array:
+        """The nearest coordinates that stand for a tangent vector."""
+
+    @abc.abstractmethod
+    def tangent(self, m: Array) -> Array:
+        """The tangent vector with the (projected) coordinates `m`."""
+
+    @abc.abstractmethod
+    def coordinates(self, u: Array) -> Array:
+        """The coordinates of the tangent vector `u`."""
+
+    @abc.abstractmethod
+    def pull(self, euclidean: Array) -> Array:
+        """The transpose of `tangent`. Projected, it turns a Euclidean gradient into coordinates."""
+
+    @abc.abstractmethod
+    def bend(self, m: Array) -> Array:
+        """The quadratic term of the geodesic `point + tangent(m) + bend(m) + O(m^3)`."""
+
+    @abc.abstractmethod
+    def retract(self, m: Array) -> Array:
+        """The manifold's retraction of `tangent(m)`."""
+
+    @abc.abstractmethod
+    def extent(self) -> Array:
+        """Coordinates as large as the point itself: rounding moves it by about eps times these."""
+
+    def curvature(self, euclidean: Array) -> Callable[[Array], Array]:
+        """What the manifold's bending adds to the Hessian of a function with this gradient."""
+        slope = jax.grad(lambda m: dot(euclidean, self.bend(m)))
+        return jax.linearize(slope, jnp.zeros_like(self.point))[1]
+
+
+class Manifold(eqx.Module):
+    """A Riemannian manifold whose points are the last `ndim` axes of an array.
+
+    Leading axes broadcast: `inner`, `norm`, `dist` and `contains` give one result per point. To a
+    solver, an array of points is one point of the product manifold.
+
+    Subclass `EmbeddedManifold` if the metric is the ambient dot product. Otherwise subclass this,
+    with a `Frame` of your own.
+    """
+
+    ndim: ClassVar[int]
+    requirement: ClassVar[str]
+    """What a point must satisfy, as error messages say it."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _convert_inputs(cls)
+
+    @abc.abstractmethod
+    def frame(self, x: Array) -> Frame:
+        """Orthonormal coordinates around x."""
+
+    @abc.abstractmethod
+    def contains(self, x: Array) -> Array:
+        """Whether x is on the manifold, up to rounding."""
+
+    @abc.abstractmethod
+    def project(self, x: Array, u: Array) -> Array:
+        """The tangent vector at x nearest to u."""
+
+    @abc.abstractmethod
+    def retract(self, x: Array, u: Array) -> Array:
+        """A cheap map from the tangent space to the manifold; it is `exp` to first order."""
+
+    @abc.abstractmethod
+    def dimension(self, shape: Shape) -> int:
+        """The intrinsic dimension of an array of points of this shape."""
+
+    @abc.abstractmethod
+    def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
+        """A random array of points."""
+
+    def check_shape(self, shape: Shape, name: str) -> None:
+        """Raise if an array of this shape cannot hold points."""
+        if len(shape) < self.ndim:
+            raise ValueError(
+                f"{name} has shape {shape}, but a point on {type(self).__name__} has "
+                f"{self.ndim} {'axis' if self.ndim == 1 else 'axes'}: {self.requirement}."
+            )
+
+    def inner(self, x: Array, u: Array, v: Array) -> Array:
+        """The metric at x."""
+        frame = self.frame(x)
+        return self._sum(frame.coordinates(u) * frame.coordinates(v))
+
+    def norm(self, x: Array, u: Array) -> Array:
+        """The length of a tangent vector."""
+        return safe_sqrt(self.inner(x, u, u))
+
+    def gradient(self, x: Array, u: Array) -> Array:
+        """The Riemannian gradient of a function whose Euclidean gradient at x is u."""
+        frame = self.frame(x)
+        return frame.tangent(frame.project(frame.pull(u)))
+
+    def transport(self, x: Array, y: Array, u: Array) -> Array:
+        """Carry u from the tangent space at x to the one at y."""
+        return self.project(y, u)
+
+    def exp(self, x: Array, u: Array) -> Array:
+        """The end of the geodesic that leaves x with velocity u."""
+        raise self._no_formula("exp", "Use retract.")
+
+    def log(self, x: Array, y: Array) -> Array:
+        """The shortest u with `exp(x, u) == y`."""
+        raise self._no_formula("log", "project(x, y - x) agrees with it to first order.")
+
+    def squared_dist(self, x: Array, y: Array) -> Array:
+        """The squared geodesic distance. Unlike `dist(x, y) ** 2` it is smooth at x = y."""
+        raise self._no_formula("the distance", "Near x it is close to the norm of y - x.")
+
+    def dist(self, x: Array, y: Array) -> Array:
+        """The geodesic distance."""
+        return safe_sqrt(self.squared_dist(x, y))
+
+    def random_tangent(self, key: Array, x: Array) -> Array:
+        """A standard normal tangent vector at x."""
+        frame = self.frame(x)
+        return frame.tangent(frame.project(jax.random.normal(key, x.shape, x.dtype)))
+
+    def _sum(self, a: Array, keepdims: bool = False) -> Array:
+        """Sum over the axes of one point."""
+        return jnp.sum(a, axis=tuple(range(-self.ndim, 0)), keepdims=keepdims)
+
+    def _no_formula(self, what: str, advice: str) -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} has no formula for {what}. {advice}")
+
+
+def membership_tolerance(x: Array) -> float:
+    """How far off a point may be. Points made in float32 pass in float64 too."""
+    return 1e-5 if x.dtype == jnp.float64 else 1e-4
+
+
+def _convert_inputs(cls: type[Manifold]) -> None:
+    """Make the public methods accept lists, integers and NumPy arrays, and check point shapes."""
+    for name, method in list(vars(cls).items()):
+        if name.startswith("_") or not inspect.isfunction(method):
+            continue
+        signature = inspect.signature(method)
+        if "x" in signature.parameters and not getattr(method, "__isabstractmethod__", False):
+            setattr(cls, name, _converting(method, signature))
+
+
+def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        arrays = {n: as_real(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
+        for name, array in arrays.items():
+            arguments["self"].check_shape(array.shape, name)
+        dtype = jnp.result_type(*arrays.values())
+        return method(**arguments | {name: a.astype(dtype) for name, a in arrays.items()})
+
+    return converted
+
+
+_convert_inputs(Manifold)

@@ -1,0 +1,93 @@
+"""The frames of all of a point's leaves, joined into one flat vector of coordinates."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxopt_rbo.manifolds.base import Frame, Manifold
+
+Leaves = list[Array]
+
+
+class Chart(eqx.Module):
+    """What a solver sees of a pytree of manifolds: a flat space with the plain dot product.
+
+    One vector for all leaves makes every norm and coefficient a single scalar, and keeps the
+    solver's own code the same size however many leaves there are.
+    """
+
+    manifolds: tuple[Manifold, ...]
+    frames: tuple[Frame, ...]
+    dtype: np.dtype = eqx.field(static=True)
+
+    @classmethod
+    def at(cls, manifolds: tuple[Manifold, ...], point: Leaves, dtype: np.dtype) -> "Chart":
+        frames = tuple(m.frame(x) for m, x in zip(manifolds, point, strict=True))
+        return cls(manifolds, frames, dtype)
+
+    def moved_to(self, point: Leaves) -> "Chart":
+        return Chart.at(self.manifolds, point, self.dtype)
+
+    @property
+    def point(self) -> Leaves:
+        return [frame.point for frame in self.frames]
+
+    def project(self, m: Array) -> Array:
+        return self._join(frame.project(part) for frame, part in self._split(m))
+
+    def tangent(self, m: Array) -> Leaves:
+        return [frame.tangent(part) for frame, part in self._split(m)]
+
+    def coordinates(self, u: Sequence[Array]) -> Array:
+        return self._join(frame.coordinates(a) for frame, a in zip(self.frames, u, strict=True))
+
+    def gradient(self, euclidean: Sequence[Array]) -> Array:
+        """The coordinates of the Riemannian gradient."""
+        pairs = zip(self.frames, euclidean, strict=True)
+        return self._join(frame.project(frame.pull(e)) for frame, e in pairs)
+
+    def hessian(
+        self, euclidean: Sequence[Array], euclidean_hessian: Callable[[Leaves], Leaves]
+    ) -> Callable[[Array], Array]:
+        """The Riemannian Hessian in coordinates, before projection.
+
+        CG projects its residual anyway, so projecting here would do it twice a step.
+        """
+        curvatures = [frame.curvature(e) for frame, e in zip(self.frames, euclidean, strict=True)]
+
+        def product(m: Array) -> Array:
+            terms = zip(self._split(m), euclidean_hessian(self.tangent(m)), curvatures, strict=True)
+            return self._join(frame.pull(e) + bent(part) for (frame, part), e, bent in terms)
+
+        return product
+
+    def move(self, m: Array, exponential: bool = False) -> Leaves:
+        """The point that the retraction, or the exponential map, takes `m` to."""
+        if not exponential:
+            return [frame.retract(part) for frame, part in self._split(m)]
+        triples = zip(self.manifolds, self.point, self.tangent(m), strict=True)
+        return [manifold.exp(x, u) for manifold, x, u in triples]
+
+    def transport(self, target: "Chart", m: Array) -> Array:
+        """Carry coordinates to `target` by each manifold's transport."""
+        rows = zip(self.manifolds, self.point, target.point, self.tangent(m), strict=True)
+        return target.coordinates([manifold.transport(x, y, u) for manifold, x, y, u in rows])
+
+    def extent(self) -> Array:
+        """Coordinates as large as the point itself."""
+        return self._join(frame.extent() for frame in self.frames)
+
+    def _split(self, m: Array) -> list[tuple[Frame, Array]]:
+        ends = list(itertools.accumulate(x.size for x in self.point))
+        parts = jnp.split(m, ends[:-1]) if len(ends) > 1 else [m]
+        return [
+            (frame, part.reshape(frame.point.shape).astype(frame.point.dtype))
+            for frame, part in zip(self.frames, parts, strict=True)
+        ]
+
+    def _join(self, parts: Iterable[Array]) -> Array:
+        return jnp.concatenate([part.ravel().astype(self.dtype) for part in parts])

@@ -1,0 +1,173 @@
+"""Which leaves of a pytree are variables, and which manifold each is on."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.linalg.dense import as_real
+from jaxopt_rbo.manifolds.base import Manifold
+from jaxopt_rbo.manifolds.euclidean import Euclidean
+
+Path = tuple[str, ...]
+
+
+def manifold_field(manifold: Manifold, **kwargs: Any) -> Any:
+    """An `eqx.field` that says which manifold a module's weight is on.
+
+    Solvers read it wherever the module sits in a point, unless they are told another manifold.
+    """
+    return eqx.field(metadata={"manifold": manifold}, **kwargs)
+
+
+def as_point(tree: PyTree, name: str) -> PyTree:
+    """Convert numbers, lists of numbers and NumPy arrays to float arrays.
+
+    In an Equinox module only float arrays are variables: its numbers and index arrays are settings.
+    """
+
+    def convert(path: Sequence[Any], leaf: Any, in_module: bool = False) -> Any:
+        if isinstance(leaf, eqx.Module):
+            return jax.tree.map_with_path(lambda p, a: convert((*path, *p), a, True), leaf)
+        is_variable = eqx.is_inexact_array(leaf) if in_module else _is_numeric(leaf)
+        return as_real(leaf, _label(name, _names(path))) if is_variable else leaf
+
+    return jax.tree.map_with_path(
+        convert, tree, is_leaf=lambda node: isinstance(node, eqx.Module) or is_number_list(node)
+    )
+
+
+def is_number_list(node: Any) -> bool:
+    """Whether this is a nested list of numbers, which a user means as one array."""
+    return (
+        isinstance(node, list)
+        and len(node) > 0
+        and all(_is_number(item) or is_number_list(item) for item in node)
+    )
+
+
+class Layout(eqx.Module):
+    """A pytree of points taken apart: its variables as a list, with a manifold for each."""
+
+    manifolds: tuple[Manifold, ...]
+    constants: PyTree
+    """The pytree with None in place of each variable."""
+    labels: tuple[str, ...] = eqx.field(static=True)
+    structure: Any = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, point: PyTree, manifold: PyTree, name: str) -> "Layout":
+        """Match a manifold, a pytree prefix of manifolds or a path rule to the point's leaves."""
+        variables, constants = eqx.partition(point, eqx.is_inexact_array)
+        leaves, structure = jax.tree.flatten_with_path(variables)
+        if not sum(leaf.size for _, leaf in leaves):
+            raise ValueError(f"{name} holds no numbers to optimise: got {point!r}.")
+        paths = [_names(path) for path, _ in leaves]
+        if callable(manifold) and jax.tree.all_leaves([manifold]) and not isinstance(manifold, type):
+            given = {p: manifold(".".join(p), a) for p, (_, a) in zip(paths, leaves, strict=True)}
+        else:
+            given = dict(_named_in(manifold, point, (), name))
+        declared = dict(_declared_in(point, ()))
+        manifolds = tuple(
+            _lookup(given, path) or _lookup(declared, path) or Euclidean() for path in paths
+        )
+        labels = tuple(_label(name, path) for path in paths)
+        for chosen, label, (_, leaf) in zip(manifolds, labels, leaves, strict=True):
+            if not isinstance(chosen, Manifold):
+                raise TypeError(
+                    f"The manifold of {label} must be an instance, such as rbo.Stiefel(), or None; "
+                    f"got {chosen!r}."
+                )
+            chosen.check_shape(leaf.shape, label)
+        return cls(manifolds, constants, labels, structure)
+
+    def rebuild(self, leaves: Sequence[Array]) -> PyTree:
+        """The point with these variables."""
+        return eqx.combine(self.tangent_tree(leaves), self.constants)
+
+    def tangent_tree(self, leaves: Sequence[Array]) -> PyTree:
+        """The leaves in the point's structure, with None for all that is not a variable."""
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def contains(self, leaves: Sequence[Array]) -> Array:
+        pairs = zip(self.manifolds, leaves, strict=True)
+        return jnp.stack([jnp.all(manifold.contains(leaf)) for manifold, leaf in pairs]).all()
+
+    def require(self, leaves: Sequence[Array]) -> None:
+        """Raise for the first concrete variable that is off its manifold."""
+        for manifold, label, leaf in zip(self.manifolds, self.labels, leaves, strict=True):
+            if not jnp.all(jnp.isfinite(leaf)):
+                raise ValueError(f"{label} holds NaN or infinity.")
+            if not jnp.all(manifold.contains(leaf)):
+                kind = type(manifold).__name__
+                raise ValueError(f"{label} is not on {kind}: {manifold.requirement}.")
+
+
+def variables_of(point: PyTree) -> list[Array]:
+    """The float arrays of a point or a tangent vector, in order."""
+    return [leaf for leaf in jax.tree.leaves(point) if eqx.is_inexact_array(leaf)]
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, int | float | complex | np.number) and not isinstance(leaf, bool)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    is_numeric_array = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.number)
+    return is_numeric_array or _is_number(leaf) or is_number_list(leaf)
+
+
+def _names(path: Sequence[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _label(name: str, path: Path) -> str:
+    return ".".join((name, *path))
+
+
+def _children(node: PyTree) -> dict[str, PyTree]:
+    """The direct children of a pytree node, by name; none for a leaf."""
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return {_names(path)[0]: child for path, child in children if path}
+
+
+def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tuple[Path, Any]]:
+    """The manifolds of a pytree prefix. Its dictionaries may name just some keys or fields."""
+    if isinstance(spec, Manifold | type | str):
+        yield path, spec
+        return
+    if spec is None or (path and jax.tree.all_leaves([spec])):
+        return  # What `eqx.tree_at` leaves of a model, beside the manifolds put into it.
+    wanted, present = _children(spec), _children(point)
+    if jax.tree.all_leaves([spec]):
+        yield path, spec
+    elif wanted.keys() - present.keys() or (
+        isinstance(spec, tuple | list) and len(wanted) != len(present)
+    ):
+        raise ValueError(
+            f"The manifold tree does not match {_label(name, path)}: it has the entries "
+            f"{list(wanted)} where the point has {list(present) or 'one array'}."
+        )
+    for key, child in wanted.items():
+        yield from _named_in(child, present[key], (*path, key), name)
+
+
+def _declared_in(node: PyTree, path: Path) -> Iterator[tuple[Path, Manifold]]:
+    if isinstance(node, eqx.Module):
+        for field in dataclasses.fields(node):
+            if "manifold" in field.metadata:
+                yield (*path, field.name), field.metadata["manifold"]
+    for key, child in _children(node).items():
+        yield from _declared_in(child, (*path, key))
+
+
+def _lookup(manifolds: dict[Path, Any], path: Path) -> Any:
+    """The entry for the longest prefix of `path`, if any."""
+    prefixes = (path[:length] for length in range(len(path), -1, -1))
+    return next((manifolds[p] for p in prefixes if manifolds.get(p) is not None), None)

@@ -1,0 +1,81 @@
+"""The operations of a manifold, on pytrees."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.linalg.dense import safe_sqrt
+from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+
+
+class Product(eqx.Module):
+    """The product of the manifolds of a pytree's leaves. Scalars are summed over all leaves.
+
+    Args:
+        manifold: one manifold, a pytree prefix of them, or a rule `(path, leaf) -> manifold`. Leaves
+            that it does not name are on the manifold that their module declares, or Euclidean.
+    """
+
+    manifold: PyTree = None
+
+    def manifolds(self, x: PyTree) -> PyTree:
+        """The manifold of each variable of x, in the structure of x."""
+        layout = Layout.of(as_point(x, "x"), self.manifold, "x")
+        return jax.tree.unflatten(layout.structure, layout.manifolds)
+
+    def contains(self, x: PyTree) -> Array:
+        x = as_point(x, "x")
+        return Layout.of(x, self.manifold, "x").contains(variables_of(x))
+
+    def inner(self, x: PyTree, u: PyTree, v: PyTree) -> Array:
+        return _total(self._map("inner", x, u, v)[1])
+
+    def norm(self, x: PyTree, u: PyTree) -> Array:
+        return safe_sqrt(self.inner(x, u, u))
+
+    def squared_dist(self, x: PyTree, y: PyTree) -> Array:
+        return _total(self._map("squared_dist", x, y)[1])
+
+    def dist(self, x: PyTree, y: PyTree) -> Array:
+        return safe_sqrt(self.squared_dist(x, y))
+
+    def project(self, x: PyTree, u: PyTree) -> PyTree:
+        return Layout.tangent_tree(*self._map("project", x, u))
+
+    def gradient(self, x: PyTree, u: PyTree) -> PyTree:
+        return Layout.tangent_tree(*self._map("gradient", x, u))
+
+    def transport(self, x: PyTree, y: PyTree, u: PyTree) -> PyTree:
+        return Layout.tangent_tree(*self._map("transport", x, y, u))
+
+    def log(self, x: PyTree, y: PyTree) -> PyTree:
+        return Layout.tangent_tree(*self._map("log", x, y))
+
+    def retract(self, x: PyTree, u: PyTree) -> PyTree:
+        return Layout.rebuild(*self._map("retract", x, u))
+
+    def exp(self, x: PyTree, u: PyTree) -> PyTree:
+        return Layout.rebuild(*self._map("exp", x, u))
+
+    def random_tangent(self, key: Array, x: PyTree) -> PyTree:
+        x = as_point(x, "x")
+        layout, leaves = Layout.of(x, self.manifold, "x"), variables_of(x)
+        rows = zip(layout.manifolds, jax.random.split(key, len(leaves)), leaves, strict=True)
+        return layout.tangent_tree([manifold.random_tangent(k, a) for manifold, k, a in rows])
+
+    def _map(self, method: str, x: PyTree, *others: PyTree) -> tuple[Layout, list[Array]]:
+        x = as_point(x, "x")
+        layout = Layout.of(x, self.manifold, "x")
+        columns = [variables_of(as_point(tree, "an argument")) for tree in (x, *others)]
+        if any(len(column) != len(layout.manifolds) for column in columns):
+            raise ValueError(f"Each argument of {method} must have the structure of x.")
+        rows = zip(layout.manifolds, *columns, strict=True)
+        return layout, [getattr(manifold, method)(*leaves) for manifold, *leaves in rows]
+
+
+def _total(parts: Sequence[Array]) -> Array:
+    return jnp.stack([part.sum() for part in parts]).sum()
