@@ -38,7 +38,8 @@ class Instance(NamedTuple):
 def make_instance(n: int, d: int, r: int, seed: int, dtype: DTypeLike = np.float64) -> Instance:
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=(n, d)), rng.normal(size=(n, r))
-    w0 = np.linalg.qr(rng.normal(size=(d, r)))[0]
+    q, triangle = np.linalg.qr(rng.normal(size=(d, r)))
+    w0 = q * np.sign(np.diag(triangle))
     arrays = (w0, np.eye(d), x / np.linalg.norm(x), y / np.linalg.norm(y))
     return Instance(*(a.astype(dtype) for a in arrays))
 

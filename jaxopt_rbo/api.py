@@ -17,6 +17,7 @@ from jaxopt_rbo.bilevel.oracles import Oracles, Slice
 from jaxopt_rbo.bilevel.presets import implicit_lbfgs
 from jaxopt_rbo.bilevel.problem import Bilevel
 from jaxopt_rbo.bilevel.solver import BilevelSolver, Limits
+from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.inputs import as_args, as_count, as_setting
@@ -130,14 +131,14 @@ def _solve(
     return Solution(
         x=oracles.x_layout.rebuild(run.x.point),
         y=oracles.y_layout.rebuild(run.estimate.y.point),
-        value=run.report.value,
-        grad_norm=run.report.grad_norm,
+        value=run.estimate.value,
+        grad_norm=norm(run.estimate.gradient),
         lower_grad_norm=run.estimate.lower_norm,
         linear_residual=run.estimate.linear_norm,
         steps=jnp.maximum(run.report.steps, 0),
         status_code=run.report.status,
         counts=run.report.counts,
-        aux=run.report.aux,
+        aux=run.estimate.aux,
         history=history,
     )
 
@@ -168,7 +169,7 @@ def _method_of(solver: Any) -> BilevelSolver:
     method = getattr(getattr(solver, "update", None), "__self__", None)
     if not isinstance(method, BilevelSolver):
         raise TypeError(
-            "solver must be the result of calling rbo.implicit_lbfgs(), rbo.adarhd() or rbo.rhgd(). "
+            "solver must be the result of calling a bilevel solver, such as rbo.adarhd(). "
             "To run an optax chain, call its update in a loop of your own."
         )
     return method

@@ -1,4 +1,4 @@
-"""Bilevel problems, each with an exact hypergradient in float64 NumPy that shares no code with us."""
+"""Bilevel problems, each with its exact hypergradient written in NumPy."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -78,7 +78,8 @@ def similarity(n=100, d=10, r=4, seed=0):
 
     rng = np.random.default_rng(seed)
     x, y = rng.normal(size=(n, d)), rng.normal(size=(n, r))
-    w = np.linalg.qr(rng.normal(size=(d, r)))[0]
+    q, triangle = np.linalg.qr(rng.normal(size=(d, r)))
+    w = q * np.sign(np.diag(triangle))
     return Case(SIMILARITY, w, np.eye(d), (x / np.linalg.norm(x), y / np.linalg.norm(y)), exact)
 
 
@@ -92,9 +93,19 @@ def ridge(features=20, condition=1e6, rotated=True, seed=0):
     """One log-penalty a feature; the lower Hessian starts with about this condition number."""
 
     def exact(x, a, b, c, d):
-        hessian = a.T @ a / len(a) + np.diag(np.exp(x))
-        y = np.linalg.solve(hessian, a.T @ b / len(a))
-        return -np.exp(x) * y * np.linalg.solve(hessian, c.T @ (c @ y - d) / len(c))
+        factor = scipy.linalg.cho_factor(a.T @ a / len(a) + np.diag(np.exp(x)))
+        x, a, b, c, d = (z.astype(np.longdouble) for z in (x, a, b, c, d))
+
+        def solve(rhs):
+            """Refined in extended precision, so that the judge is more exact than the judged."""
+            z = np.zeros_like(rhs)
+            for _ in range(3):
+                residual = rhs - a.T @ (a @ z) / len(a) - np.exp(x) * z
+                z += scipy.linalg.cho_solve(factor, residual.astype(float))
+            return z
+
+        y = solve(a.T @ b / len(a))
+        return (-np.exp(x) * y * solve(c.T @ (c @ y - d) / len(c))).astype(float)
 
     rng = np.random.default_rng(seed)
     mixing = np.diag(np.geomspace(condition**0.5, 1, features))

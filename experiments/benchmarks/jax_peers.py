@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import jaxopt
+import lineax
 import optax
+import optimistix
 from jax import Array
 
 from experiments.similarity_problem import lower, upper
@@ -43,9 +46,6 @@ def _free_lower(free: Array, args: tuple[Array, Array, Array]) -> Array:
 
 
 def optimistix_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolerances) -> Array:
-    import lineax
-    import optimistix
-
     linear = lineax.CG(rtol=tol.linear, atol=tol.linear, stabilise_every=None)
     return optimistix.minimise(
         _free_lower,
@@ -60,8 +60,6 @@ def optimistix_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolera
 
 
 def jaxopt_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolerances) -> Array:
-    import jaxopt
-
     linear = functools.partial(jaxopt.linear_solve.solve_cg, tol=tol.linear, maxiter=_INNER_STEPS)
     solver = jaxopt.LBFGS(
         _free_lower, tol=tol.lower, maxiter=_INNER_STEPS, implicit_diff_solve=linear
@@ -69,32 +67,60 @@ def jaxopt_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolerances
     return solver.run(start, args).params
 
 
+PEERS = {"Optimistix": optimistix_solve, "JAXopt": jaxopt_solve}
+
+
+class Setup(NamedTuple):
+    peer: str
+    warm: bool
+    """Optax's line search cannot hand back the lower solution, so this costs a solve a step."""
+    tol: Tolerances
+
+
+class Progress(NamedTuple):
+    w: Array
+    free: Array
+    lower_start: Array
+    state: optax.OptState
+
+
+@jax.jit
+def begin(w: Array) -> Progress:
+    state = optax.lbfgs().init(w)
+    # Strong types, as later states have, so that resuming does not compile again.
+    state = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
+    return Progress(w, w, jnp.zeros((len(w), len(w)), w.dtype), state)
+
+
+def advance(progress: Progress, x: Array, y: Array, steps: int, setup: Setup) -> Progress:
+    """Take this many steps of L-BFGS, in one compiled loop."""
+    return _advance(progress, x, y, steps, setup.tol, PEERS[setup.peer], setup.warm)
+
+
 @functools.partial(jax.jit, static_argnames=("inner", "warm"))
-def descend(
-    free: Array, x: Array, y: Array, steps: int, tol: Tolerances, inner: InnerSolve, warm: bool
-) -> Array:
-    """W after this many steps of L-BFGS.
-
-    Optax's line search cannot hand back the lower solution, so a `warm` start costs one more
-    lower solve a step.
-    """
-
+def _advance(
+    progress: Progress,
+    x: Array,
+    y: Array,
+    steps: int,
+    tol: Tolerances,
+    inner: InnerSolve,
+    warm: bool,
+) -> Progress:
     def objective(free: Array, start: Array) -> Array:
         w = orthonormal(free)
         return upper(w, definite(inner(start, (w, x, y), tol)), x, y)
 
-    optimiser = optax.lbfgs()
     value_and_grad = optax.value_and_grad_from_state(objective)
 
-    def step(_: Array, carry: tuple[Array, Array, optax.OptState]) -> tuple:
-        free, start, state = carry
+    def step(_: Array, progress: Progress) -> Progress:
+        w, free, start, state = progress
         if warm:
-            start = inner(start, (orthonormal(free), x, y), tol)
+            start = inner(start, (w, x, y), tol)
         value, grad = value_and_grad(free, start=start, state=state)
-        updates, state = optimiser.update(
+        updates, state = optax.lbfgs().update(
             grad, state, free, value=value, grad=grad, value_fn=objective, start=start
         )
-        return free + updates, start, state
+        return Progress(orthonormal(free + updates), free + updates, start, state)
 
-    start = jnp.zeros((len(free), len(free)), free.dtype)
-    return orthonormal(jax.lax.fori_loop(0, steps, step, (free, start, optimiser.init(free)))[0])
+    return jax.lax.fori_loop(0, steps, step, progress)

@@ -3,16 +3,16 @@
 It is the algorithm of `rbo.adarhd`, with the same step rule, tolerances, caps and retractions.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import geoopt
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from experiments.similarity_problem import RIDGE, Instance
-
-Tensor = torch.Tensor
 
 STIEFEL, SPD = geoopt.EuclideanStiefel(), geoopt.SymmetricPositiveDefinite()
 
@@ -37,7 +37,6 @@ def _descend_lower(w: Tensor, m: Tensor, data: tuple, b: float, tol: float, cap:
         m = m.detach()
         gradient = SPD.egrad2rgrad(m, euclidean)
         norm = math.sqrt(SPD.inner(m, gradient))
-        tol = min(tol, norm) if step == 0 else tol
         if step == cap or (step > 0 and norm <= tol):
             break
         b = math.hypot(b, norm)
@@ -45,11 +44,11 @@ def _descend_lower(w: Tensor, m: Tensor, data: tuple, b: float, tol: float, cap:
     return m
 
 
-def _cg(hessian: Callable[[Tensor], Tensor], m: Tensor, u: Tensor, previous: float) -> Tensor:
+def _cg(hessian: Callable[[Tensor], Tensor], m: Tensor, u: Tensor, accuracy: float) -> Tensor:
     v, residual, direction = torch.zeros_like(u), u, u
     squared = SPD.inner(m, u)
     size = math.sqrt(squared)
-    tol = max(min(0.1 * previous, 0.03 * size), torch.finfo(u.dtype).eps * size)
+    tol = max(min(0.1 * accuracy, 0.03 * size), torch.finfo(u.dtype).eps * size)
     for _ in range(50):
         if squared <= tol**2:
             break
@@ -61,7 +60,7 @@ def _cg(hessian: Callable[[Tensor], Tensor], m: Tensor, u: Tensor, previous: flo
     return v
 
 
-def _hypergradient(w: Tensor, m: Tensor, data: tuple, previous: float) -> Tensor:
+def _hypergradient(w: Tensor, m: Tensor, data: tuple, accuracy: float) -> Tensor:
     w_var, m_var = w.clone().requires_grad_(), m.clone().requires_grad_()
     f_w, f_m = torch.autograd.grad(upper(w_var, m_var, *data), (w_var, m_var))
     (g_m,) = torch.autograd.grad(lower(w_var, m_var, *data), m_var, create_graph=True)
@@ -70,20 +69,21 @@ def _hypergradient(w: Tensor, m: Tensor, data: tuple, previous: float) -> Tensor
         (change,) = torch.autograd.grad(g_m, m_var, v, retain_graph=True)
         return m @ _sym(change) @ m + _sym(v @ _sym(g_m.detach()) @ m)
 
-    v = _cg(hessian, m, SPD.egrad2rgrad(m, f_m), previous)
+    v = _cg(hessian, m, SPD.egrad2rgrad(m, f_m), accuracy)
     (cross,) = torch.autograd.grad(g_m, w_var, v)
     return STIEFEL.egrad2rgrad(w, f_w - cross)
 
 
-def adarhd(instance: Instance, learning_rate: float, steps: int) -> NDArray:
-    """W after this many outer steps."""
+def adarhd(instance: Instance, learning_rate: float) -> Iterator[NDArray]:
+    """W after each outer step."""
     w, m, *data = (torch.from_numpy(a) for a in instance)
-    a, norm = 1 / learning_rate, 0.0
-    for step in range(steps):
+    a, norm, slack = 1 / learning_rate, 0.0, 1.0
+    for step in itertools.count():
         cap = min(50 * (1 + step // 5), 500)
-        m = _descend_lower(w, m, tuple(data), 1 / learning_rate, norm, cap)
-        gradient = _hypergradient(w, m, tuple(data), norm)
-        norm = float(gradient.norm())
+        m = _descend_lower(w, m, tuple(data), 1 / learning_rate, min(0.01, slack * norm), cap)
+        gradient = _hypergradient(w, m, tuple(data), slack * norm)
+        norm, previous = float(gradient.norm()), norm
+        slack = min(max(slack * (0.8 if norm >= previous > 0 else 1.02), 1e-3), 1)
         a = math.hypot(a, norm)
         w = STIEFEL.retr(w, -gradient / a)
-    return w.numpy()
+        yield w.numpy()

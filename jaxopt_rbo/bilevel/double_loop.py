@@ -8,7 +8,13 @@ import optax
 from jax import Array
 
 from jaxopt_rbo.bilevel.hessian_solver import Work
-from jaxopt_rbo.bilevel.inner_rules import ConjugateGradient, Context, Descended, Descent, GradientDescent
+from jaxopt_rbo.bilevel.inner_rules import (
+    ConjugateGradient,
+    Context,
+    Descended,
+    Descent,
+    GradientDescent,
+)
 from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.bilevel.solver import BilevelSolver, Limits
@@ -28,6 +34,14 @@ class Memory(NamedTuple):
     v: Array
     outer: optax.OptState
     previous_norm: Array
+    slack: Array
+    """The default inner tolerance, relative to `previous_norm`."""
+
+    def after(self, v: Array, outer: optax.OptState, grad_norm: Array) -> "Memory":
+        # Inner errors can sustain an oscillation whose size keeps their own tolerance up.
+        rose = (grad_norm >= self.previous_norm) & (self.previous_norm > 0)
+        slack = jnp.clip(jnp.where(rose, 0.8 * self.slack, 1.02 * self.slack), 1e-3, 1)
+        return Memory(v, outer, grad_norm, slack)
 
 
 class _Run(NamedTuple):
@@ -38,6 +52,7 @@ class _Run(NamedTuple):
     memory: Memory
     pending: Array
     """The step that the outer rule has chosen from here."""
+    lower_finished: Array
     progress: Progress
     next_check: Array
     """A failed certificate is tried again only once the gradient norm is below this."""
@@ -54,13 +69,14 @@ class DoubleLoop(BilevelSolver):
     default_max_steps = 10_000
 
     def empty_memory(self, x: Array, y: Array) -> Memory:
-        return Memory(y, self.outer.init(x), jnp.zeros((), x.dtype))
+        return Memory(y, self.outer.init(x), jnp.zeros((), x.dtype), jnp.ones((), x.dtype))
 
     def start(self, oracles: Oracles, x: Leaves, y: Leaves, memory: Memory, report: Report) -> _Run:
         estimate = Estimate.blank(oracles, x, y, memory.v)
         pending, progress = jnp.zeros_like(estimate.gradient), Progress.start(oracles.dtype)
         anytime = jnp.full((), jnp.inf, oracles.dtype)
-        return _Run(report, oracles.x_chart(x), estimate, memory, pending, progress, anytime)
+        chart, no = oracles.x_chart(x), jnp.bool_(False)
+        return _Run(report, chart, estimate, memory, pending, no, progress, anytime)
 
     def step(
         self, oracles: Oracles, run: _Run, steps: Array
@@ -115,16 +131,18 @@ class DoubleLoop(BilevelSolver):
         rounding = progress.rounding(size, run.pending.size, precision)
 
         def certify(run: _Run) -> _Run:
-            return self._certify(oracles, run, tol, limits.tol is None, rounding, obstacle, checking)
+            return self._certify(
+                oracles, run, tol, limits.tol is None, rounding, obstacle, checking
+            )
 
         return when(checking, certify, run)
 
     def _visit(self, oracles: Oracles, run: _Run, x: Chart, step: Array) -> tuple[_Run, Array]:
         """The run after the inner solves at x, and whether all that they gave is finite."""
         problem, memory = Slice(oracles, x), run.memory
-        context = Context(step, memory.previous_norm, run.report.running)
+        context = Context(step, memory.slack * memory.previous_norm, run.report.running)
 
-        def conclude(y: Chart, lower: Lower, end: Descended) -> tuple[Estimate, Counts]:
+        def conclude(y: Chart, lower: Lower, end: Descended) -> tuple[Estimate, Counts, Array]:
             upper = problem.upper(y)
             u, previous_y = upper.gradient, run.estimate.y
             linear = self.estimator.solve(lower.hessian, u, memory.v, y, previous_y, context)
@@ -142,18 +160,19 @@ class DoubleLoop(BilevelSolver):
                     (end.rose, Status.LOWER_DIVERGED), otherwise=linear_status(linear.flag)
                 ),
             )
-            return estimate, run.report.counts.plus(
+            counts = run.report.counts.plus(
                 upper_gradients=1,
                 lower_gradients=end.evaluations,
                 hessian_products=linear.products,
                 cross_products=1,
             )
+            return estimate, counts, end.finished
 
         def move(y: Chart, m: Array) -> Chart:
             return y.moved_to(y.move(m, self.exponential))
 
-        blank = (run.estimate, run.report.counts)
-        estimate, counts = self.lower.run(
+        blank = (run.estimate, run.report.counts, run.lower_finished)
+        estimate, counts, lower_finished = self.lower.run(
             run.estimate.y, problem.lower, move, conclude, blank, memory.v, context
         )
         grad_norm = norm(estimate.gradient)
@@ -165,8 +184,9 @@ class DoubleLoop(BilevelSolver):
             report=Report(step, run.report.status, estimate.value, grad_norm, counts, estimate.aux),
             x=x,
             estimate=estimate._replace(status=status),
-            memory=Memory(estimate.v, outer, grad_norm),
+            memory=memory.after(estimate.v, outer, grad_norm),
             pending=pending,
+            lower_finished=lower_finished,
         )
         return run, usable
 
@@ -183,29 +203,27 @@ class DoubleLoop(BilevelSolver):
         """Solve the inner problems properly at this x. A run that goes on is left as it was."""
         own = run.estimate
         work = Work(Preconditioner.identity(own.v.size, oracles.dtype), run.report.counts)
-        newton = Newton(Slice(oracles, run.x), Demand(CERTIFY, tol=tol))
+        ended = obstacle != Status.RUNNING
+        newton = Newton(Slice(oracles, run.x), Demand(CERTIFY, tol=tol, final=ended))
         true, work = newton.run(own, work, enabled)
         true_norm = norm(true.gradient)
-        within = (true_norm + 2 * true.error + rounding <= tol) | (tol_is_default & (true_norm == 0))
 
         # An estimate far from the truth points to the inner solve that was left unfinished.
         noise = 10 * (true.error + rounding)
         misled = norm(own.gradient - true.gradient) > jnp.maximum(true_norm / 2, noise)
-        ended = obstacle != Status.RUNNING
-        broke = ended & (obstacle != Status.MAX_STEPS) & (obstacle != Status.STALLED)
+        stalled = obstacle == Status.STALLED
+        broke = ended & ~stalled & (obstacle != Status.MAX_STEPS)
         status = first_status(
             (broke, obstacle),
-            (true.ok & within, Status.CONVERGED),
+            (true.certifies(tol, rounding, tol_is_default), Status.CONVERGED),
             (~true.ok, true.status),
             (ended & misled & ~own.ok, own.status),
-            (ended & misled, Status.LOWER_NOT_CONVERGED),
-            ((obstacle == Status.STALLED) & (true_norm <= 10 * noise), Status.PRECISION_LIMIT),
+            (ended & misled & (stalled | ~run.lower_finished), Status.LOWER_NOT_CONVERGED),
+            (stalled & (true_norm <= 10 * noise), Status.PRECISION_LIMIT),
             otherwise=obstacle,
         )
-        estimate = select((status != Status.RUNNING) & true.ok, true, own)
-        grad_norm = norm(estimate.gradient)
         return run._replace(
-            report=Report(run.report.steps, status, estimate.value, grad_norm, work.counts, estimate.aux),
-            estimate=estimate,
+            report=run.report._replace(status=status, counts=work.counts),
+            estimate=select((status != Status.RUNNING) & true.ok, true, own),
             next_check=run.report.grad_norm * jnp.minimum(0.95, divide(tol, true_norm)),
         )

@@ -26,7 +26,7 @@ class Work(NamedTuple):
     preconditioner: Preconditioner
     counts: Counts
 
-    def count(self, **calls: ArrayLike) -> "Work":
+    def plus(self, **calls: ArrayLike) -> "Work":
         return self._replace(counts=self.counts.plus(**calls))
 
 
@@ -85,7 +85,10 @@ class HessianSolver(NamedTuple):
     def _ask_user(self, r: Array) -> Array:
         assert self.user_preconditioner is not None
         oracles = self.problem.oracles
-        x, y = oracles.x_layout.rebuild(self.problem.x.point), oracles.y_layout.rebuild(self.y.point)
+        x, y = (
+            oracles.x_layout.rebuild(self.problem.x.point),
+            oracles.y_layout.rebuild(self.y.point),
+        )
         tangent = oracles.y_layout.tangent_tree(self.y.tangent(r))
         answer = variables_of(self.user_preconditioner(x, y, tangent, *oracles.args))
         if [leaf.shape for leaf in answer] != [leaf.shape for leaf in self.y.point]:

@@ -14,6 +14,9 @@ from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.loop.driver import when
 from jaxopt_rbo.manifolds.chart import Chart
 
+_LOOSEST_TOL = 0.01
+"""What AdaRHD's authors prescribe for 10,000 outer steps, our default cap."""
+
 Point = TypeVar("Point")
 Result = TypeVar("Result")
 
@@ -50,8 +53,8 @@ class Descended(NamedTuple):
 class Descent(eqx.Module):
     """Steps of an optax rule, started afresh each time, until the gradient norm is within `tol`.
 
-    With `tol=None` the tolerance is the norm of the previous hypergradient, so the inner solves
-    sharpen as the outer one converges.
+    With `tol=None` the tolerance is 0.01, or the context's accuracy once that is less, so the
+    inner solves sharpen as the outer one converges.
     """
 
     rule: optax.GradientTransformationExtraArgs
@@ -75,7 +78,7 @@ class Descent(eqx.Module):
         `conclude` runs inside the loop so that it can use the last evaluation's linearisation.
         `blank` is shaped like its result, and `like` like a gradient.
         """
-        tol = context.previous_norm if self.tol is None else self.tol
+        tol = jnp.minimum(_LOOSEST_TOL, context.accuracy) if self.tol is None else self.tol
         cap = self.max_steps
         cap = jnp.minimum(50 * (1 + context.step // 5), 500) if cap is None else cap
 
@@ -83,13 +86,13 @@ class Descent(eqx.Module):
             here = evaluate(carry.point)
             grad_norm = norm(here.gradient)
             first = jnp.where(carry.steps == 0, jnp.stack([here.value, grad_norm]), carry.first)
-            # A default tolerance never lets steps that are too long leave things worse.
-            goal = jnp.minimum(tol, first[1]) if self.tol is None else tol
-            wanted = (grad_norm > goal) | (carry.steps < self.min_steps)
+            wanted = (grad_norm > tol) | (carry.steps < self.min_steps)
             done = ~(jnp.isfinite(grad_norm) & wanted & (carry.steps < cap))
 
             def step(carry: _Carry) -> _Carry:
-                update, state = self.rule.update(here.gradient, carry.state, outer_step=context.step)
+                update, state = self.rule.update(
+                    here.gradient, carry.state, outer_step=context.step
+                )
                 return carry._replace(point=move(carry.point, update), state=state)
 
             def finish(_: Result) -> Result:
@@ -112,8 +115,8 @@ class Context(NamedTuple):
     """Where the outer loop stands."""
 
     step: Array
-    previous_norm: Array
-    """The norm of the previous hypergradient; 0 at the first step."""
+    accuracy: Array
+    """The norm of the previous hypergradient, or a fraction of it; 0 at the first step."""
     enabled: Array
 
 
@@ -125,7 +128,7 @@ class LinearSolution(NamedTuple):
 
 
 class ConjugateGradient(eqx.Module):
-    """CG from zero. With `tol=None`, to a tenth of the last hypergradient's norm or 3% of |u|."""
+    """CG from zero. With `tol=None`, to a tenth of the context's accuracy or 3% of |u|."""
 
     tol: Array | None
     max_steps: Array
@@ -134,7 +137,7 @@ class ConjugateGradient(eqx.Module):
         self, hessian: Operator, u: Array, v: Array, y: Chart, previous_y: Chart, context: Context
     ) -> LinearSolution:
         tol = self.tol
-        tol = jnp.minimum(0.1 * context.previous_norm, 0.03 * norm(u)) if tol is None else tol
+        tol = jnp.minimum(0.1 * context.accuracy, 0.03 * norm(u)) if tol is None else tol
         cap = jnp.where(context.enabled, self.max_steps, 0)
         result = cg(hessian, u, rtol=0.0, atol=tol, max_steps=cap, project=y.project)
         return LinearSolution(result.x, result.residual_norm, result.products, result.flag)

@@ -24,8 +24,7 @@ from jaxopt_rbo.manifolds.chart import Chart, Leaves
 QUICK, CAREFUL, CERTIFY = range(3)
 MAX_PASSES = 300
 
-import os
-_FIRST_CUT = (float(os.environ.get('Q',.2)), 0.02, 0.02)
+_FIRST_CUT = (0.1, 0.02, 0.02)
 """By how much CG first cuts a residual, in each gear."""
 _CONTRACTION = 0.35
 """A full Newton step that cuts the gradient by this much shows that y is near its solution."""
@@ -35,10 +34,11 @@ _MAX_STRIKES = 4
 class Demand(NamedTuple):
     """How good an estimate must be.
 
-    QUICK takes the first hypergradient h once y is near its solution. CAREFUL goes on until a round
-    of both solves changes the value by less than `value`, and h by less than `relative * |h|` or
-    by too little to take `|h|` above `tol`. CERTIFY also needs y to stand still and the Hessian to
-    pass a probe.
+    QUICK takes the first hypergradient h once y is near its solution, unless the value is below
+    `plausible`. Then, and in CAREFUL, rounds of both solves go on until one changes the value by
+    less than `value`, and h by less than `relative * |h|` or by too little to take `|h|` above
+    `tol`. CERTIFY also needs y to stand still and the Hessian to pass a probe; but unless the
+    estimate is `final`, it spares the probe for an h that is above `tol` anyway.
     """
 
     gear: ArrayLike
@@ -46,6 +46,7 @@ class Demand(NamedTuple):
     tol: ArrayLike = 0.0
     value: ArrayLike = jnp.inf
     plausible: ArrayLike = -jnp.inf
+    final: ArrayLike = True
     max_passes: ArrayLike = MAX_PASSES
 
 
@@ -61,6 +62,7 @@ class Estimate(NamedTuple):
     """How much the last round changed the gradient."""
     lower_norm: Array
     linear_norm: Array
+    probed: Array
     status: Array
     """RUNNING if the demand was met as far as rounding allows; otherwise the fault."""
 
@@ -69,13 +71,23 @@ class Estimate(NamedTuple):
         """Nothing but where the inner solves start from."""
         unknown = jnp.full((), jnp.nan, oracles.dtype)
         gradient = jnp.full(sum(leaf.size for leaf in x), unknown)
-        running = jnp.int32(Status.RUNNING)
+        no, running = jnp.bool_(False), jnp.int32(Status.RUNNING)
         chart, aux = oracles.y_chart(y), oracles.blank_aux()
-        return cls(chart, v, unknown, gradient, aux, unknown, unknown, unknown, running)
+        return cls(chart, v, unknown, gradient, aux, unknown, unknown, unknown, no, running)
 
     @property
     def ok(self) -> Array:
         return self.status == Status.RUNNING
+
+    @property
+    def bound(self) -> Array:
+        """A norm that the true gradient should not exceed."""
+        return norm(self.gradient) + 2 * self.error
+
+    def certifies(self, tol: Array, rounding: Array, zero_suffices: bool) -> Array:
+        """Whether the inner solves were checked and put the gradient within `tol`."""
+        within = (self.bound + rounding <= tol) | (zero_suffices & (norm(self.gradient) == 0))
+        return self.ok & self.probed & within
 
 
 class _State(NamedTuple):
@@ -145,7 +157,7 @@ class Newton:
             accepted,
             lambda state: self._advance(state, here, lower, accepted),
             lambda state: state._replace(step=state.step.shorten(here, self.precision)),
-            state._replace(work=state.work.count(lower_gradients=1), passes=state.passes + 1),
+            state._replace(work=state.work.plus(lower_gradients=1), passes=state.passes + 1),
         )
         exhausted = ~state.done & (state.passes >= self.demand.max_passes)
         status = first_status(
@@ -187,9 +199,13 @@ class Newton:
 
         sharper = found.estimate.error < estimate.error / 10
         strikes = jnp.where(lowest | flattest | sharper, 0, state.strikes + 1)
+        unbounded = step.escapes & (here.size > precision.eps**-2)
         last = strikes >= _MAX_STRIKES
         settled = found.settled & (still | ~self.certifying)
-        probing = self.certifying & near & (settled | last) & (found.solve.flag == CGFlag.SOLVED)
+        h = found.estimate
+        wanted = self.demand.final | (h.bound <= self.demand.tol) | (norm(h.gradient) == 0)
+        solved = near & (found.solve.flag == CGFlag.SOLVED)
+        probing = self.certifying & wanted & solved & (settled | last)
 
         def probe(found: _Round) -> _Round:
             solve, work = solver.probe(found.work, lower.gradient.size, probing)
@@ -213,19 +229,22 @@ class Newton:
         adrift = last & self.certifying & ~still & (flag == CGFlag.SOLVED)
         lost = step.length > precision.step**0.5 * jnp.maximum(here.size, 1)
         status = first_status(
+            (unbounded, state.estimate.status),
+            # Negative curvature along which nothing can be gained is a zero that was rounded.
+            (last & (flag == CGFlag.INDEFINITE), Status.SINGULAR_HESSIAN),
             (adrift & lost, Status.LOWER_NOT_CONVERGED),
             (adrift, Status.PRECISION_LIMIT),
             otherwise=linear_status(flag),
         )
         return state._replace(
             step=DampedStep.towards(here, lower.gradient, solve),
-            estimate=found.estimate._replace(status=status),
+            estimate=found.estimate._replace(probed=probing, status=status),
             work=work,
             cut=cut,
             best_value=jnp.minimum(here.value, state.best_value),
             best_norm=jnp.where(lowest | flattest, here.grad_norm, state.best_norm),
             strikes=strikes,
-            done=done | (flag == CGFlag.NON_FINITE),
+            done=done | unbounded | (flag == CGFlag.NON_FINITE),
         )
 
     def _measure(
@@ -257,7 +276,7 @@ class Newton:
                 error=jnp.where(jnp.isnan(error), jnp.inf, error),
                 linear_norm=solve.residual_norm,
             ),
-            work.count(upper_gradients=1, hessian_products=1, cross_products=1),
+            work.plus(upper_gradients=1, hessian_products=1, cross_products=1),
             solve._replace(flag=jnp.where(finite, solve.flag, CGFlag.NON_FINITE)),
             steady | (self.quick & (value + precision.noise(value) >= demand.plausible)),
         )

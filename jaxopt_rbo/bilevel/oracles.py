@@ -43,17 +43,18 @@ class Oracles:
                 return value.astype(self.dtype), aux
 
             with _full_precision():
-                return stage(on_leaves, x, y)
+                staged = stage(on_leaves, x, y)
+            return staged._replace(data=not_differentiable(staged.data))
 
         self.upper = staged(problem.upper, "upper", has_aux)
         self.lower = staged(problem.lower, "lower", False)
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def x_chart(self, x: Leaves) -> Chart:
-        return Chart.at(self.x_layout.manifolds, x, self.dtype)
+        return Chart.at(self.x_layout.manifolds, not_differentiable(x), self.dtype)
 
     def y_chart(self, y: Leaves) -> Chart:
-        return Chart.at(self.y_layout.manifolds, y, self.dtype)
+        return Chart.at(self.y_layout.manifolds, not_differentiable(y), self.dtype)
 
     def blank_aux(self) -> PyTree:
         return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), self.upper.output[1])
@@ -122,6 +123,20 @@ class Slice:
         return gradient, value
 
 
+@jax.custom_jvp
+def not_differentiable(tree: PyTree) -> PyTree:
+    """Refuse derivatives, which through the solvers' loops would be plausible but wrong."""
+    return tree
+
+
+@not_differentiable.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError(
+        "A bilevel solve cannot be differentiated. rbo.hypergradient gives the derivative in x; "
+        "wrap other inputs in jax.lax.stop_gradient."
+    )
+
+
 def _full_precision() -> contextlib.AbstractContextManager[Any]:
     """Line searches and certificates need exact products, unless the user has chosen otherwise."""
     chosen = jax.config.values["jax_default_matmul_precision"]
@@ -148,5 +163,7 @@ def _check_output(output: Any, name: str, has_aux: bool) -> tuple[Array, PyTree]
         raise TypeError(f"{name} must return a scalar, got {type(value).__name__}.{hint}")
     value = as_real(value, f"The result of {name}")
     if value.size != 1:
-        raise ValueError(f"{name} must return a scalar, got shape {value.shape}. Sum or average it.")
+        raise ValueError(
+            f"{name} must return a scalar, got shape {value.shape}. Sum or average it."
+        )
     return value.reshape(()), aux

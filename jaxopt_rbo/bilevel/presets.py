@@ -29,7 +29,7 @@ def implicit_lbfgs(
     diagonal one beyond.
 
     Args:
-        memory_size: the pairs that L-BFGS keeps. By default 100, and fewer for a large x.
+        memory_size: the pairs that L-BFGS keeps; by default 5 to 100, by the size of x.
         preconditioner: your own in place of the built-in one. `preconditioner(x, y, r, *args)`
             returns about `H^-1 r`, for the lower Hessian H and a tangent vector r at y. It must be
             linear, symmetric and positive definite in r.
@@ -60,8 +60,9 @@ def adarhd(
     inner ones restart at each outer step, from `b0` for y and `c0` for v.
 
     We depart from the paper in two defaults. It fixes the inner tolerances at `T ** -0.5` for T
-    outer steps; ours follow the hypergradient's norm down. And it allows inner loops of no steps,
-    with which a warm start can pass for ever and the run settles away from the solution.
+    outer steps; ours follow the hypergradient's norm down, and tighten further if that oscillates.
+    And it allows inner loops of no steps, with which a warm start can pass for ever and the run
+    settles away from the solution.
 
     Args:
         learning_rate: the initial step size, `1 / a0 = 1 / b0 = 1 / c0`.

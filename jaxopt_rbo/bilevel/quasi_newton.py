@@ -29,6 +29,7 @@ _QUICK_STEPS = 50
 _TRIAL_PASSES = 60
 _PATIENCE = 20
 _ALIGNMENT = 0.85
+_MARGIN = 0.9
 
 
 class Memory(NamedTuple):
@@ -64,7 +65,7 @@ class QuasiNewton(BilevelSolver):
 
     def empty_memory(self, x: Array, y: Array) -> Memory:
         # A hypergradient costs far more than a pair does, so keep many while they are small.
-        memory_size = self.memory_size or max(5, min(100, 2**21 // x.size))
+        memory_size = self.memory_size or max(5, min(100 if x.size <= 512 else 30, 2**21 // x.size))
         return Memory(
             y,
             Pairs.empty(memory_size, x.size, x.dtype),
@@ -78,7 +79,9 @@ class QuasiNewton(BilevelSolver):
         estimate = Estimate.blank(oracles, x, y, memory.v)
         zero, direction = jnp.zeros_like(report.value), jnp.zeros_like(estimate.gradient)
         task, search, free = jnp.int32(_REFRESH), LineSearch.start(zero), jnp.int32(Status.RUNNING)
-        return _Run(report, oracles.x_chart(x), estimate, memory, task, direction, search, zero, free)
+        return _Run(
+            report, oracles.x_chart(x), estimate, memory, task, direction, search, zero, free
+        )
 
     def step(
         self, oracles: Oracles, run: _Run, steps: Array
@@ -92,7 +95,7 @@ class QuasiNewton(BilevelSolver):
         searching = run.task == _SEARCH
         step = jnp.where(searching, run.search.step_size * run.direction, 0)
         x = run.x.moved_to(run.x.move(step))
-        trial, work = self._evaluate(Slice(oracles, x), run, -dot(run.estimate.gradient, step))
+        trial, work = self._evaluate(Slice(oracles, x), run, step, limits)
         run = run._replace(
             report=run.report._replace(counts=work.counts),
             memory=run.memory._replace(preconditioner=work.preconditioner),
@@ -100,9 +103,11 @@ class QuasiNewton(BilevelSolver):
         new, taken, failed = _absorb(run, x, trial, oracles.precision)
         return _plan(run, new, trial, taken, failed, limits, oracles.precision)
 
-    def _evaluate(self, problem: Slice, run: _Run, forecast: Array) -> tuple[Estimate, Work]:
-        """The estimate at a trial whose value should fall by about `forecast`."""
+    def _evaluate(
+        self, problem: Slice, run: _Run, step: Array, limits: Limits
+    ) -> tuple[Estimate, Work]:
         searching, base = run.task == _SEARCH, run.estimate
+        forecast = -dot(base.gradient, step)
         gear = jnp.where(run.memory.careful, CAREFUL, QUICK)
         demand = Demand(
             gear=jnp.where(run.task == _CERTIFY, CERTIFY, gear),
@@ -110,6 +115,7 @@ class QuasiNewton(BilevelSolver):
             value=jnp.where(searching, 0.1 * forecast, jnp.inf),
             relative=jnp.where(run.memory.careful, 0.1, 0.3),
             plausible=jnp.where(searching, base.value - 2 * forecast, jnp.inf),
+            final=(run.obstacle != Status.RUNNING) | (run.report.steps >= limits.max_steps),
             max_passes=jnp.where(searching, _TRIAL_PASSES, MAX_PASSES),
         )
         start = base._replace(gradient=jnp.where(searching, jnp.nan, base.gradient))
@@ -117,15 +123,17 @@ class QuasiNewton(BilevelSolver):
         return Newton(problem, demand, self.preconditioner).run(start, work, run.report.running)
 
 
-def _absorb(run: _Run, x: Chart, trial: Estimate, precision: Precision) -> tuple[_Run, Array, Array]:
-    """Learn from a trial. Returns the run, whether it took the trial, and whether a search failed."""
+def _absorb(
+    run: _Run, x: Chart, trial: Estimate, precision: Precision
+) -> tuple[_Run, Array, Array]:
+    """Learn from a trial. Also returns whether the run took it, and whether a search failed."""
     memory, base = run.memory, run.estimate
     searching, first = run.task == _SEARCH, run.report.steps < 0
     step_size, direction = run.search.step_size, x.project(run.direction)
     slope, size = dot(base.gradient, run.direction), precision.size(x.extent())
     length = step_size * norm(run.direction)
 
-    # An objective with cancellation in it is noisier than its size says, so slopes judge tiny steps.
+    # Cancellation can make a value noisier than its size says, so slopes judge tiny steps.
     tiny = length <= precision.step * size / 10
     noise = precision.eps ** (2 / 3) * jnp.abs(base.value)
     accepted, search = run.search.judge(
@@ -183,7 +191,9 @@ def _plan(
     """
     memory, report, estimate, progress = run.memory, run.report, run.estimate, run.memory.progress
     size, certifying = precision.size(run.x.extent()), old.task == _CERTIFY
-    cornered = memory.careful & ((failed & (memory.pairs.count == 0)) | (progress.idle >= _PATIENCE))
+    cornered = memory.careful & (
+        (failed & (memory.pairs.pushed == 0)) | (progress.idle >= _PATIENCE)
+    )
     obstacle = first_status(
         (run.obstacle != Status.RUNNING, run.obstacle),
         (progress.ran_away(report.value, size, precision), Status.DIVERGED),
@@ -198,23 +208,24 @@ def _plan(
     tol = limits.tol
     if tol is None:
         downhill = divide(report.grad_norm, progress.curvature)
-        distance = jnp.where(pairs.count > 0, norm(direction), downhill)
+        distance = jnp.where(pairs.pushed > 0, norm(direction), downhill)
         tol = progress.default_tol(report.value, report.grad_norm, distance, size, stuck, precision)
-    error = 2 * estimate.error + progress.rounding(size, direction.size, precision)
-    within = (report.grad_norm + error <= tol) | ((limits.tol is None) & (report.grad_norm == 0))
+    rounding = progress.rounding(size, direction.size, precision)
     status = first_status(
         ((old.task != _SEARCH) & ~trial.ok, trial.status),
-        (certifying & within, Status.CONVERGED),
+        (certifying & estimate.certifies(tol, rounding, limits.tol is None), Status.CONVERGED),
         (certifying & stuck, obstacle),
         (certifying & spent, Status.MAX_STEPS),
         otherwise=Status.RUNNING,
     )
 
-    claims = (report.grad_norm <= tol) & (taken | (tol > old.tol)) & ~certifying
+    claims = (report.grad_norm <= _MARGIN * tol) & (taken | (tol > old.tol)) & ~certifying
     labouring = failed | (progress.idle >= _QUICK_TRIALS) | (report.steps == _QUICK_STEPS)
     downshift = ~memory.careful & labouring
     task = jnp.where(claims | stuck | spent, _CERTIFY, jnp.where(downshift, _REFRESH, _SEARCH))
-    direction = confine(direction, estimate.gradient, old.estimate.gradient, memory.reach, precision)
+    direction = confine(
+        direction, estimate.gradient, old.estimate.gradient, memory.reach, precision
+    )
     direction, search = select(
         taken | failed,
         (run.x.project(direction), LineSearch.start(jnp.ones_like(size))),

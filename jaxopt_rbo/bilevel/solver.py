@@ -66,9 +66,7 @@ class BilevelSolver(eqx.Module):
         """The memory before any step, given zero coordinates of x and of y."""
 
     @abc.abstractmethod
-    def start(
-        self, oracles: Oracles, x: Leaves, y: Leaves, memory: PyTree, report: Report
-    ) -> Run:
+    def start(self, oracles: Oracles, x: Leaves, y: Leaves, memory: PyTree, report: Report) -> Run:
         """The state from which the driver ticks."""
 
     @abc.abstractmethod
@@ -102,7 +100,9 @@ class BilevelSolver(eqx.Module):
     ) -> tuple[PyTree, SolverState]:
         """The displacements of (x, y). The incoming `updates`, zeros or None, are not read."""
         if not isinstance(problem, Bilevel):
-            raise TypeError("Call update(updates, state, (x, y), problem=rbo.Bilevel(...), args=...).")
+            raise TypeError(
+                "Call update(updates, state, (x, y), problem=rbo.Bilevel(...), args=...)."
+            )
         moves, state = _update(self, state, *_as_pair(params), problem, as_args(args), has_aux)
         return list(moves) if isinstance(params, list) else moves, state
 

@@ -20,7 +20,7 @@ class Pairs(NamedTuple):
     steps: Array
     changes: Array
     """Each pair is scaled so that its dot product is 1."""
-    count: Array
+    pushed: Array
     scale: Array
     """The inverse curvature assumed for directions that no pair covers; 0 until one is known."""
 
@@ -35,7 +35,7 @@ class Pairs(NamedTuple):
         along = dot(step, divide(change, length))
         keep = wanted & (along > jnp.sqrt(jnp.finfo(step.dtype).eps) * norm(step))
         root = jnp.sqrt(along) * jnp.sqrt(length)
-        slot = self.count % len(self.steps)
+        slot = self.pushed % len(self.steps)
 
         def store(rows: Array, row: Array) -> Array:
             return rows.at[slot].set(jnp.where(keep, row / root, rows[slot]))
@@ -43,21 +43,21 @@ class Pairs(NamedTuple):
         return Pairs(
             store(self.steps, step),
             store(self.changes, change),
-            self.count + keep.astype(jnp.int32),
+            self.pushed + keep.astype(jnp.int32),
             jnp.where(keep, along / length, self.scale),
         )
 
     def forget(self, wanted: Array) -> "Pairs":
-        return self._replace(count=jnp.where(wanted, 0, self.count))
+        return self._replace(pushed=jnp.where(wanted, 0, self.pushed))
 
     def direction(self, gradient: Array, length: Array) -> Array:
         """The quasi-Newton direction; with no curvature known, `length` down the gradient."""
         memory = len(self.steps)
-        used = jnp.minimum(self.count, memory)
+        used = jnp.minimum(self.pushed, memory)
 
         def newest_first(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             q, weights = carry
-            slot = (self.count - 1 - age) % memory
+            slot = (self.pushed - 1 - age) % memory
             weight = dot(self.steps[slot], q)
             return q - weight * self.changes[slot], weights.at[slot].set(weight)
 
@@ -65,7 +65,7 @@ class Pairs(NamedTuple):
         q, weights = jax.lax.fori_loop(jnp.int32(0), used, newest_first, start)
 
         def oldest_first(index: Array, r: Array) -> Array:
-            slot = (self.count - used + index) % memory
+            slot = (self.pushed - used + index) % memory
             return r + (weights[slot] - dot(self.changes[slot], r)) * self.steps[slot]
 
         scale = jnp.where(self.scale > 0, self.scale, divide(length, norm(gradient)))

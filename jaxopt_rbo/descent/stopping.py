@@ -97,10 +97,12 @@ class Progress(NamedTuple):
         be small beside the `size` of the point; or, where the minimum lies at infinity, the value
         must barely change over that distance.
         """
-        explained = jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps) * self.curvature * size
+        explained = (
+            jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps) * self.curvature * size
+        )
         fallen = jnp.maximum(precision.gradient * self.first_norm, explained)
         near = size * divide(grad_norm, distance)
-        flat = jnp.abs(value) / jnp.maximum(distance, 1)
+        flat = jnp.abs(value) / jnp.maximum(distance, jnp.where(stuck, 1, 100))
         return jnp.minimum(fallen, precision.step * jnp.maximum(near, flat))
 
     def rounding(self, size: Array, entries: int, precision: Precision) -> Array:

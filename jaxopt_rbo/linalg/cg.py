@@ -115,7 +115,7 @@ def cg(
         return _State(
             state.x + alpha * state.direction,
             residual,
-            jnp.where(usable, z + beta * state.direction, state.direction),
+            usable.astype(b.dtype) * z + jnp.where(usable, beta, 1) * state.direction,
             jnp.stack([squared, next_rz, next_rz + beta**2 * length]),
             jnp.stack([jnp.minimum(least, quotient), jnp.maximum(greatest, quotient)]),
             state.steps + 1,

@@ -13,24 +13,32 @@ def matmul(*factors: Array) -> Array:
     return functools.reduce(functools.partial(jnp.matmul, precision="highest"), factors)
 
 
+def unfused(a: Array) -> Array:
+    """`a`, computed by a kernel of its own.
+
+    XLA on CPU compiles each distinct fusion anew, and repeats a fused transpose in each consumer.
+    Cutting fusions at sums and projections leaves a few simple kernels that it compiles once.
+    """
+    return jax.lax.optimization_barrier(a)
+
+
 def dot(a: Array, b: Array) -> Array:
     """The sum of the entrywise products."""
-    return jnp.vdot(a, b, precision="highest")
+    return unfused(jnp.vdot(unfused(a), unfused(b), precision="highest"))
 
 
 def norm(a: Array) -> Array:
     """The Euclidean norm of all entries. A tiny float32 gradient must not square to zero."""
     if a.dtype == jnp.float64:
         return jnp.sqrt(dot(a, a))
-    largest = jnp.maximum(jnp.max(jnp.abs(a)), jnp.finfo(a.dtype).tiny)
-    scaled = a / largest
-    return largest * jnp.sqrt(dot(scaled, scaled))
+    total = jnp.maximum(jnp.sum(jnp.abs(unfused(a))), jnp.finfo(a.dtype).tiny)
+    scaled = a / unfused(total)
+    return total * jnp.sqrt(dot(scaled, scaled))
 
 
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or zero where the denominator is zero."""
-    zero = denominator == 0
-    return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
+    return numerator / jnp.where(denominator == 0, jnp.inf, denominator)
 
 
 def safe_sqrt(squared: Array) -> Array:

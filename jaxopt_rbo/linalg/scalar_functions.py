@@ -85,7 +85,7 @@ class Log(ScalarFunction):
         return -1 / (w * w)
 
     def expand(self, matrix: Array, w: Array) -> Array:
-        # Square roots bring the spectrum near 1, where a short quadrature of the logarithm is exact.
+        # Square roots bring the spectrum near 1, where a short quadrature is exact.
         halvings = 5
         centre = jnp.sqrt(w.min(-1, keepdims=True)) * jnp.sqrt(w.max(-1, keepdims=True))
 

@@ -33,7 +33,7 @@ class Counts(NamedTuple):
 class History(NamedTuple):
     """The solver's own estimates after 0, 1, ..., `max_steps` steps, along the first axis.
 
-    Rows after the run has stopped repeat its final result.
+    Rows after the run has stopped repeat its last estimates.
     """
 
     value: Array

@@ -64,7 +64,7 @@ def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Stage
     return Staged(
         function(list(constants), data_vars, data_body)(*constants.values()),
         lambda data, x: features(*data, *x),
-        lambda data, features, y: structure.unflatten(finish(*data, *features, *y)),
+        lambda data, features, y: jax.tree.unflatten(structure, finish(*data, *features, *y)),
         output,
     )
 

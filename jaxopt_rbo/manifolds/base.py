@@ -163,7 +163,7 @@ def membership_tolerance(x: Array) -> float:
     return 1e-5 if x.dtype == jnp.float64 else 1e-4
 
 
-def _convert_inputs(cls: type[Manifold]) -> None:
+def _convert_inputs(cls: type) -> None:
     """Make the public methods accept lists, integers and NumPy arrays, and check point shapes."""
     for name, method in list(vars(cls).items()):
         if name.startswith("_") or not inspect.isfunction(method):

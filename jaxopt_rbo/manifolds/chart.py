@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_rbo.linalg.dense import unfused
 from jaxopt_rbo.manifolds.base import Frame, Manifold
 
 Leaves = list[Array]
@@ -90,4 +91,4 @@ class Chart(eqx.Module):
         ]
 
     def _join(self, parts: Iterable[Array]) -> Array:
-        return jnp.concatenate([part.ravel().astype(self.dtype) for part in parts])
+        return jnp.concatenate([unfused(part).ravel().astype(self.dtype) for part in parts])

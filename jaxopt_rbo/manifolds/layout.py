@@ -69,7 +69,11 @@ class Layout(eqx.Module):
         if not sum(leaf.size for _, leaf in leaves):
             raise ValueError(f"{name} holds no numbers to optimise: got {point!r}.")
         paths = [_names(path) for path, _ in leaves]
-        if callable(manifold) and jax.tree.all_leaves([manifold]) and not isinstance(manifold, type):
+        if (
+            callable(manifold)
+            and jax.tree_util.all_leaves([manifold])
+            and not isinstance(manifold, type)
+        ):
             given = {p: manifold(".".join(p), a) for p, (_, a) in zip(paths, leaves, strict=True)}
         else:
             given = dict(_named_in(manifold, point, (), name))
@@ -142,10 +146,10 @@ def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tu
     if isinstance(spec, Manifold | type | str):
         yield path, spec
         return
-    if spec is None or (path and jax.tree.all_leaves([spec])):
+    if spec is None or (path and jax.tree_util.all_leaves([spec])):
         return  # What `eqx.tree_at` leaves of a model, beside the manifolds put into it.
     wanted, present = _children(spec), _children(point)
-    if jax.tree.all_leaves([spec]):
+    if jax.tree_util.all_leaves([spec]):
         yield path, spec
     elif wanted.keys() - present.keys() or (
         isinstance(spec, tuple | list) and len(wanted) != len(present)

@@ -16,8 +16,8 @@ class Product(eqx.Module):
     """The product of the manifolds of a pytree's leaves. Scalars are summed over all leaves.
 
     Args:
-        manifold: one manifold, a pytree prefix of them, or a rule `(path, leaf) -> manifold`. Leaves
-            that it does not name are on the manifold that their module declares, or Euclidean.
+        manifold: one manifold, a pytree prefix of them, or a rule `(path, leaf) -> manifold`.
+            Other leaves are on the manifold that their module declares, or Euclidean.
     """
 
     manifold: PyTree = None

@@ -111,7 +111,7 @@ def _diagonal(a: Array) -> Array:
 
 
 def _whiten(factor: Array, y: Array) -> Spectrum:
-    """`L^-1 y L^-T`, with eigenvalues from an SVD of its root so that small ones keep their digits."""
+    """`L^-1 y L^-T`. An SVD of its root keeps the digits of the small eigenvalues."""
     root = solve_lower(factor, jnp.linalg.cholesky(y))
     vectors, singular_values, _ = jnp.linalg.svd(jax.lax.stop_gradient(root))
     matrix = sym(solve_lower(factor, solve_lower(factor, y).mT))

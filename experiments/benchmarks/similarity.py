@@ -1,0 +1,127 @@
+"""Time to a true gradient norm on matrix similarity, beside each peer.
+
+The peers are favoured in two ways. They are told the first step at which the closed form is within
+the tolerance, so they pay for no stopping test. And the JAX peers get the best of a grid of inner
+settings for each instance. Our runs stop by themselves and include their certificate.
+"""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+
+import jaxopt_rbo as rbo
+from experiments import report
+from experiments.benchmarks import jax_peers, torch_peer
+from experiments.benchmarks.jax_peers import Setup, Tolerances
+from experiments.benchmarks.measure import fastest, in_new_process
+from experiments.similarity_problem import PROBLEM, Instance, make_instance, true_grad_norm
+
+D, R, LEARNING_RATE = 50, 20, 0.5
+FINE, COARSE = 1e-4, 1e-2
+TOLERANCES = list(itertools.product((1e-4, 3e-5, 1e-5, 3e-4, 1e-3), (1e-4, 1e-5, 1e-3)))
+
+
+def ours(
+    instance: Instance, tol: float, solver: optax.GradientTransformationExtraArgs | None = None
+) -> Callable[[], rbo.Solution]:
+    w, m, *data = jax.device_put(instance)
+    return lambda: rbo.solve(PROBLEM, w, m, data, solver=solver, tol=tol)
+
+
+def time_ours(
+    instance: Instance, tol: float, solver: optax.GradientTransformationExtraArgs | None = None
+) -> float:
+    run = ours(instance, tol, solver)
+    solution = run()
+    if not solution.converged or true_grad_norm(solution.x, instance) > tol:
+        raise RuntimeError(f"Our run missed {tol}: {solution.status}")
+    return fastest(run)
+
+
+def jax_peer(instance: Instance, setup: Setup, steps: int) -> Callable[[], jax_peers.Progress]:
+    w, _, x, y = jax.device_put(instance)
+    return lambda: jax_peers.advance(jax_peers.begin(w), x, y, steps, setup)
+
+
+def steps_needed(instance: Instance, setup: Setup, seconds: float) -> int | None:
+    """The steps to reach the fine tolerance, or None if they take longer than `seconds`."""
+    progress, (_, _, x, y) = jax_peer(instance, setup, 0)(), jax.device_put(instance)
+    for steps in itertools.count(1):
+        progress, took = report.timed(
+            functools.partial(jax_peers.advance, progress, x, y, 1, setup)
+        )
+        if (seconds := seconds - took) < 0:
+            break
+        if true_grad_norm(progress.w, instance) <= FINE:
+            return steps
+    return None
+
+
+def tune(instance: Instance, peer: str) -> tuple[float, Setup, int]:
+    """The peer's best time on this instance, with the setup and the steps that give it."""
+    found: list[tuple[float, Setup, int]] = []
+    for warm, tol in itertools.product((False, True), TOLERANCES):
+        setup = Setup(peer, warm, Tolerances(*tol))
+        if steps := steps_needed(instance, setup, 1.5 * min(found)[0] if found else 5.0):
+            found.append((fastest(jax_peer(instance, setup, steps), 3), setup, steps))
+    return min(found)
+
+
+def time_torch(instance: Instance) -> float:
+    steps = next(
+        steps
+        for steps, w in enumerate(torch_peer.adarhd(instance, LEARNING_RATE), 1)
+        if true_grad_norm(w, instance) <= COARSE
+    )
+    time.sleep(0.5)  # NumPy's BLAS threads spin for a while after the closed form.
+    return fastest(
+        lambda: list(itertools.islice(torch_peer.adarhd(instance, LEARNING_RATE), steps)), 2
+    )
+
+
+def first_call(instance: Instance, setup: Setup | None = None, steps: int = 0) -> float:
+    """Tracing, compiling and running, without imports. With no setup, ours."""
+    jax.config.update("jax_enable_x64", True)
+    return report.timed(
+        ours(instance, FINE) if setup is None else jax_peer(instance, setup, steps)
+    )[1]
+
+
+def measure(n: int, seed: int) -> dict[str, float]:
+    instance, single = (make_instance(n, D, R, seed, dtype) for dtype in (np.float64, np.float32))
+    with jax.enable_x64(True):
+        times = {"fine": time_ours(instance, FINE), "first": in_new_process(first_call, instance)}
+        for peer in jax_peers.PEERS:
+            times[peer], setup, steps = tune(instance, peer)
+            times[f"first {peer}"] = in_new_process(first_call, instance, setup, steps)
+    return times | {
+        "coarse": time_ours(single, COARSE),
+        "adarhd": time_ours(single, COARSE, rbo.adarhd(LEARNING_RATE)),
+        "torch": time_torch(single),
+    }
+
+
+def main(seeds: int) -> None:
+    comparisons = [
+        *(("default, 1e-4, float64", "fine", peer, peer) for peer in jax_peers.PEERS),
+        *(("its first call", "first", peer, f"first {peer}") for peer in jax_peers.PEERS),
+        ("AdaRHD-CG, 1e-2, float32", "adarhd", "PyTorch AdaRHD-CG", "torch"),
+        ("default, 1e-2, float32", "coarse", "PyTorch AdaRHD-CG", "torch"),
+    ]
+    for n in (100, 1000):
+        runs = [measure(n, seed) for seed in range(seeds)]
+        ms = {key: 1e3 * statistics.geometric_mean(run[key] for run in runs) for key in runs[0]}
+        report.print_table(
+            f"Matrix similarity, n = {n}, d = {D}, r = {R}; geometric mean of {seeds} seed(s)",
+            ["ours", "ms", "peer", "ms", "ratio"],
+            [
+                [label, f"{ms[a]:.1f}", peer, f"{ms[b]:.1f}", f"{ms[b] / ms[a]:.1f}"]
+                for label, a, peer, b in comparisons
+            ],
+        )

@@ -1,0 +1,73 @@
+"""Tables, figures and timing, as every experiment uses them."""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+COLOURS = {
+    "default": "#0072B2",
+    "AdaRHD-CG": "#009E73",
+    "AdaRHD-GD": "#E69F00",
+    "RHGD": "#D55E00",
+}
+
+Result = TypeVar("Result")
+
+
+def parser_for(description: str | None, figure: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    default = Path("results") / figure
+    parser.add_argument("--figure", type=Path, default=default, help="where to save the figure")
+    return parser
+
+
+def count(text: str) -> int:
+    """A positive integer argument."""
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {value}")
+    return value
+
+
+def rate(text: str) -> float:
+    """A positive step-size argument."""
+    if not 0 < (value := float(text)) < float("inf"):
+        raise argparse.ArgumentTypeError(f"must be positive and finite, got {value}")
+    return value
+
+
+def timed(run: Callable[[], Result]) -> tuple[Result, float]:
+    """The result and the seconds that it took."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())
+    return result, time.perf_counter() - start
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(f"\n{title}")
+    for row in cells:
+        print("  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip())
+
+
+def panels(columns: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(5.5 * columns, 4), layout="constrained")
+    axes = [figure.add_subplot(1, columns, k + 1) for k in range(columns)]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
+    return figure, axes
+
+
+def save(figure: Figure, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=130)
+    print(f"\nSaved {path}")
