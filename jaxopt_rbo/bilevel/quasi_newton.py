@@ -198,6 +198,7 @@ def _plan(
         (run.obstacle != Status.RUNNING, run.obstacle),
         (progress.ran_away(report.value, size, precision), Status.DIVERGED),
         (cornered & ~trial.ok, trial.status),
+        (cornered & progress.is_steep(report.value, report.grad_norm, precision), Status.STALLED),
         (cornered, Status.PRECISION_LIMIT),
         otherwise=Status.RUNNING,
     )

@@ -71,6 +71,11 @@ class Progress(NamedTuple):
         scale = jnp.abs(self.first_value) + self.first_norm
         return (value < -scale / precision.eps**2) | (size > precision.eps**-2)
 
+    def is_steep(self, value: Array, grad_norm: Array, precision: Precision) -> Array:
+        """Whether the value has fallen and the gradient has not: a kink, rather than rounding."""
+        fell = self.first_value - value > precision.step * jnp.abs(self.first_value)
+        return fell & (grad_norm > precision.step**0.5 * self.first_norm)
+
     def bend(self, length: Array, change: Array, wanted: Array, shortest: Array) -> "Progress":
         """Note the change of the gradient over a step. Below `shortest` it may be all rounding."""
         curvature = divide(norm(change), length)

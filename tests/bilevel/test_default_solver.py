@@ -115,6 +115,13 @@ def test_an_objective_without_a_smooth_minimum_is_not_converged(settings, status
     assert np.isfinite([sol.x, sol.y, sol.value]).all()
 
 
+def test_a_kink_stalls():
+    problem = rbo.Bilevel(lambda x, y: jnp.abs(y - 0.3), lambda x, y: (y - x) ** 2)
+    sol = rbo.solve(problem, 2.0, 0.0)
+    assert sol.status == rbo.Status.STALLED
+    assert_allclose(sol.x, 0.3)
+
+
 def test_a_singular_hessian_that_the_hypergradient_never_meets_is_not_certified():
     problem = rbo.Bilevel(lambda x, y: (y[0] - 1) ** 2, lambda x, y: (y[0] - x) ** 2)
     for solver in (None, rbo.adarhd()):
