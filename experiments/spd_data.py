@@ -71,7 +71,7 @@ def _checked_matrices(given: NDArray) -> NDArray:
         raise ValueError(f"C must be N x n x n real numbers, but is {given.shape} {given.dtype}")
     matrices = given.astype(np.float64)
 
-    def require(good: NDArray, fault: str) -> None:
+    def require(good: NDArray | np.bool_, fault: str) -> None:
         if not good.all():
             raise ValueError(f"C[{np.argmin(good)}] {fault}")
 
@@ -80,7 +80,15 @@ def _checked_matrices(given: NDArray) -> NDArray:
     slack = 1e-5 * np.abs(matrices).max((1, 2))
     require(np.abs(matrices - matrices.mT).max((1, 2)) <= slack, "is not symmetric")
     require(np.linalg.eigvalsh(matrices)[:, 0] >= -slack, "has a negative eigenvalue")
-    return matrices
+    return _in_usual_units(matrices)
+
+
+def _in_usual_units(matrices: NDArray) -> NDArray:
+    """ReEig's threshold is absolute, so it would erase matrices in units such as volts squared."""
+    typical = np.median(np.trace(matrices, axis1=1, axis2=2)) / matrices.shape[-1]
+    if not typical > 0:
+        raise ValueError("most matrices in C are zero")
+    return matrices if 1e-2 <= typical <= 1e2 else matrices * (0.1 / typical)
 
 
 def _column(given: NDArray, name: str, count: int) -> NDArray:

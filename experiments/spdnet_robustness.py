@@ -5,6 +5,7 @@ its features to a training set (Shi, Xiao and Jiang, arXiv:2504.06042). The defa
 Vowels (Kudo, Toyama and Shimbo 1999, CC BY 4.0).
 """
 
+import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -109,10 +110,11 @@ def sweep(
     solvers: dict[tuple[str, float | None], optax.GradientTransformationExtraArgs | None]
     solvers = {("default", None): None}
     solvers |= {(name, rate): METHODS[name](rate) for name in methods for rate in rates}
-    results = {
-        label: [train(data, solver, seed, max_steps, sizes) for seed in range(seeds)]
-        for label, solver in solvers.items()
-    }
+    results: Results = {}
+    for label, solver in solvers.items():
+        print(f"\rTraining {len(results) + 1} of {len(solvers)}", end="", file=sys.stderr)
+        results[label] = [train(data, solver, seed, max_steps, sizes) for seed in range(seeds)]
+    print(file=sys.stderr)
     rows = []
     for (name, rate), outcomes in results.items():
         statuses = ", ".join(sorted({str(outcome.status) for outcome in outcomes}))

@@ -128,17 +128,20 @@ def _solve(
         limits = limits._replace(tol=limits.tol.astype(oracles.dtype))
     run = method.begin(oracles, variables_of(x0), variables_of(y0), method.init((x0, y0)).memory)
     run, history = driver.run(functools.partial(method.tick, oracles, limits), run, history_steps)
+    end = run.estimate
+    # The correction sharpens a checked value, but can ruin one whose inner solves failed.
+    value = jnp.where(end.ok & end.probed, end.corrected, end.value)
     return Solution(
         x=oracles.x_layout.rebuild(run.x.point),
-        y=oracles.y_layout.rebuild(run.estimate.y.point),
-        value=run.estimate.value,
-        grad_norm=norm(run.estimate.gradient),
-        lower_grad_norm=run.estimate.lower_norm,
-        linear_residual=run.estimate.linear_norm,
+        y=oracles.y_layout.rebuild(end.y.point),
+        value=value,
+        grad_norm=norm(end.gradient),
+        lower_grad_norm=end.lower_norm,
+        linear_residual=end.linear_norm,
         steps=jnp.maximum(run.report.steps, 0),
         status_code=run.report.status,
         counts=run.report.counts,
-        aux=run.estimate.aux,
+        aux=end.aux,
         history=history,
     )
 

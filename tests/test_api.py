@@ -1,5 +1,7 @@
 """Input as users bring it: the same result as clean input, or an error that names the cause."""
 
+import types
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -103,6 +105,11 @@ def call(problem=TARGET, x0=ZEROS, args=(ZEROS,), **keywords):
         (call(x0={"w": jnp.zeros(2, jnp.bfloat16)}), TypeError, "x0.w has dtype bfloat16"),
         (call(x0=None), ValueError, "holds no numbers"),
         (call(rbo.Bilevel(follow, follow, rbo.Stiefel()), np.eye(2, 3)), ValueError, "Transpose"),
+        (call(args=(type("Settings", (), {})(),)), TypeError, "args holds a Settings"),
+        (call(args=(types.SimpleNamespace(),)), TypeError, "args holds a SimpleNamespace"),
+        (lambda: rbo.Stiefel(5, 2), TypeError, "takes no dimensions"),
+        (lambda: rbo.Euclidean(3), TypeError, "takes no dimensions"),
+        (lambda: rbo.adarhd().init((np.zeros(2, int), ZEROS)), TypeError, "must hold float arrays"),
         (call(tol=-1), ValueError, "tol must be"),
         (call(max_steps=2.5), TypeError, "max_steps must be a whole number"),
         (call(max_steps=10**10), ValueError, "max_steps must be between"),

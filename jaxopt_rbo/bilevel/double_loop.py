@@ -95,9 +95,8 @@ class DoubleLoop(BilevelSolver):
         x = run.x.moved_to(run.x.move(run.pending, self.exponential))
         new, usable = self._visit(oracles, run, x, run.report.steps + 1)
         change = new.estimate.gradient - x.project(run.estimate.gradient)
-        size = precision.size(x.extent())
-        shortest = precision.step * size / 10
-        progress = run.progress.bend(norm(run.pending), change, ~first, shortest)
+        size, relative = precision.size(x.extent()), precision.relative(run.pending, x.extent())
+        progress = run.progress.bend(run.pending, relative, change, ~first, precision)
         progress = progress.visit(new.report.value, new.report.grad_norm, precision)
         blown = first_status(
             (new.estimate.status == Status.LOWER_DIVERGED, Status.LOWER_DIVERGED),
@@ -122,10 +121,17 @@ class DoubleLoop(BilevelSolver):
         )
         tol = limits.tol
         if tol is None:
-            distance = divide(report.grad_norm, progress.curvature)
-            tol = progress.default_tol(
-                report.value, report.grad_norm, distance, size, stalled, precision
+            gradient = run.estimate.gradient
+            progress, tol = progress.default_tol(
+                report.value,
+                gradient,
+                gradient / progress.softest,
+                x.extent(),
+                ~first,
+                stalled,
+                precision,
             )
+            run = run._replace(progress=progress)
         claims = (report.grad_norm <= tol) & (report.grad_norm < run.next_check)
         checking = report.running & (claims | (obstacle != Status.RUNNING))
         rounding = progress.rounding(size, run.pending.size, precision)
@@ -152,6 +158,7 @@ class DoubleLoop(BilevelSolver):
                 y=y,
                 v=linear.v,
                 value=value,
+                corrected=value,
                 gradient=problem.hypergradient(upper, lower, linear.v),
                 aux=upper.aux,
                 lower_norm=end.grad_norm,

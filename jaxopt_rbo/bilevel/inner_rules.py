@@ -10,12 +10,14 @@ import optax
 from jax import Array
 
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg
-from jaxopt_rbo.linalg.dense import dot, norm
+from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.loop.driver import when
 from jaxopt_rbo.manifolds.chart import Chart
 
 _LOOSEST_TOL = 0.01
 """What AdaRHD's authors prescribe for 10,000 outer steps, our default cap."""
+
+_BOUNCES = 20
 
 Point = TypeVar("Point")
 Result = TypeVar("Result")
@@ -36,6 +38,8 @@ class _Carry(NamedTuple):
     state: optax.OptState
     first: Array
     """The value and the gradient norm at the start."""
+    heading: Array
+    """The previous gradient, at unit length."""
     steps: Array
     result: Any
     done: Array
@@ -93,6 +97,13 @@ class Descent(eqx.Module):
                 update, state = self.rule.update(
                     here.gradient, carry.state, outer_step=context.step
                 )
+                if self.tol is None:
+                    # A step size of exactly 2 / curvature bounces for ever, with gradients too
+                    # small to shorten it. Half a step ends that.
+                    mirrored = dot(divide(here.gradient, grad_norm), carry.heading) < -0.9
+                    bouncing = mirrored & (carry.steps >= _BOUNCES)
+                    update = jnp.where(bouncing, 0.5, 1).astype(update.dtype) * update
+                    carry = carry._replace(heading=divide(here.gradient, grad_norm))
                 return carry._replace(point=move(carry.point, update), state=state)
 
             def finish(_: Result) -> Result:
@@ -107,7 +118,15 @@ class Descent(eqx.Module):
             return carry._replace(first=first, steps=carry.steps + 1, result=result, done=done)
 
         first = jnp.zeros(2, like.dtype)
-        carry = _Carry(start, self.rule.init(like), first, jnp.int32(0), blank, ~context.enabled)
+        carry = _Carry(
+            start,
+            self.rule.init(like),
+            first,
+            jnp.zeros_like(like),
+            jnp.int32(0),
+            blank,
+            ~context.enabled,
+        )
         return jax.lax.while_loop(lambda carry: ~carry.done, visit, carry).result
 
 

@@ -56,6 +56,8 @@ class Estimate(NamedTuple):
     y: Chart
     v: Array
     value: Array
+    corrected: Array
+    """`value - <v, grad_y g>`, whose error is of second order in the residuals of y and v."""
     gradient: Array
     aux: PyTree
     error: Array
@@ -73,7 +75,9 @@ class Estimate(NamedTuple):
         gradient = jnp.full(sum(leaf.size for leaf in x), unknown)
         no, running = jnp.bool_(False), jnp.int32(Status.RUNNING)
         chart, aux = oracles.y_chart(y), oracles.blank_aux()
-        return cls(chart, v, unknown, gradient, aux, unknown, unknown, unknown, no, running)
+        return cls(
+            chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, running
+        )
 
     @property
     def ok(self) -> Array:
@@ -226,14 +230,14 @@ class Newton:
         escape = found.solve._replace(x=jnp.zeros_like(lower.gradient))
         solve, work = when(descending, newton, (escape, found.work))
         flag = jnp.where(found.solve.flag == CGFlag.SOLVED, solve.flag, found.solve.flag)
-        adrift = last & self.certifying & ~still & (flag == CGFlag.SOLVED)
+        adrift = last & ~still & (flag == CGFlag.SOLVED)
         lost = step.length > precision.step**0.5 * jnp.maximum(here.size, 1)
         status = first_status(
             (unbounded, state.estimate.status),
             # Negative curvature along which nothing can be gained is a zero that was rounded.
             (last & (flag == CGFlag.INDEFINITE), Status.SINGULAR_HESSIAN),
             (adrift & lost, Status.LOWER_NOT_CONVERGED),
-            (adrift, Status.PRECISION_LIMIT),
+            (adrift & self.certifying, Status.PRECISION_LIMIT),
             otherwise=linear_status(flag),
         )
         return state._replace(
@@ -257,21 +261,22 @@ class Newton:
         residual = solver.y.project(upper.gradient - lower.hessian(v))
         floor = precision.eps * norm(upper.gradient)
         solve, work = solver.solve(found.work, residual, enabled=enabled, rtol=cut, atol=floor)
-        v = jnp.where(solve.flag <= CGFlag.UNFINISHED, v + solve.x, 0)
+        usable = solve.flag <= CGFlag.UNFINISHED
+        v = jnp.where(usable, v + solve.x, 0)
 
         gradient = self.problem.hypergradient(upper, lower, v)
-        # The correction leaves an error of second order in the residuals of y and v.
         value = upper.value - dot(v, lower.gradient)
         error, length = norm(gradient - old.gradient), norm(gradient)
         steady = (error <= jnp.maximum(demand.relative * length, (demand.tol - length) / 2)) & (
-            jnp.abs(value - old.value) <= jnp.maximum(demand.value, precision.noise(value))
+            jnp.abs(value - old.corrected) <= jnp.maximum(demand.value, precision.noise(value))
         )
         finite = jnp.isfinite(value) & jnp.isfinite(length)
         return _Round(
             old._replace(
                 v=v,
-                value=value,
-                gradient=gradient,
+                value=upper.value,
+                corrected=value,
+                gradient=jnp.where(finite & usable, gradient, jnp.nan),
                 aux=upper.aux,
                 error=jnp.where(jnp.isnan(error), jnp.inf, error),
                 linear_norm=solve.residual_norm,

@@ -15,7 +15,7 @@ from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import LineSearch
 from jaxopt_rbo.descent.reach import confine, next_reach
 from jaxopt_rbo.descent.stopping import Precision, Progress
-from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.driver import Report, run_to_step, select, when
 from jaxopt_rbo.loop.status import Status, first_status
@@ -114,7 +114,7 @@ class QuasiNewton(BilevelSolver):
             tol=run.tol,
             value=jnp.where(searching, 0.1 * forecast, jnp.inf),
             relative=jnp.where(run.memory.careful, 0.1, 0.3),
-            plausible=jnp.where(searching, base.value - 2 * forecast, jnp.inf),
+            plausible=jnp.where(searching, base.corrected - 2 * forecast, jnp.inf),
             final=(run.obstacle != Status.RUNNING) | (run.report.steps >= limits.max_steps),
             max_passes=jnp.where(searching, _TRIAL_PASSES, MAX_PASSES),
         )
@@ -130,15 +130,15 @@ def _absorb(
     memory, base = run.memory, run.estimate
     searching, first = run.task == _SEARCH, run.report.steps < 0
     step_size, direction = run.search.step_size, x.project(run.direction)
-    slope, size = dot(base.gradient, run.direction), precision.size(x.extent())
-    length = step_size * norm(run.direction)
+    slope, length = dot(base.gradient, run.direction), step_size * norm(run.direction)
+    relative = step_size * precision.relative(run.direction, run.x.extent())
 
     # Cancellation can make a value noisier than its size says, so slopes judge tiny steps.
-    tiny = length <= precision.step * size / 10
+    tiny = relative <= precision.step / 10
     noise = precision.eps ** (2 / 3) * jnp.abs(base.value)
     accepted, search = run.search.judge(
-        (base.value, slope),
-        (jnp.where(trial.ok, trial.value, jnp.nan), dot(trial.gradient, direction)),
+        (base.corrected, slope),
+        (jnp.where(trial.ok, trial.corrected, jnp.nan), dot(trial.gradient, direction)),
         noise=jnp.where(tiny, jnp.inf, noise),
         longest=0.9 * memory.reach / jnp.max(jnp.abs(run.direction)),
     )
@@ -147,7 +147,7 @@ def _absorb(
     # The quick gear is not to blame for a first step of the wrong scale, or one that is too short.
     suspect = ~memory.careful & (memory.pairs.scale > 0) & (search.low == 0)
     spent = search.trials >= jnp.where(suspect, _QUICK_TRIALS, _MAX_TRIALS)
-    failed = searching & ~accepted & (spent | (length <= precision.eps * size))
+    failed = searching & ~accepted & (spent | ((relative <= precision.eps) & (search.low == 0)))
 
     step, change = step_size * direction, trial.gradient - x.project(base.gradient)
     # A step that turns the tangent space far leaves every pair, its own too, in the wrong one.
@@ -155,12 +155,12 @@ def _absorb(
     reach = next_reach(memory.reach, step, trial.gradient, -step_size * slope)
     x, estimate = select(taken, (x, trial), (run.x, base))
     grad_norm = norm(estimate.gradient)
-    local = moved | (searching & trial.ok & (length <= 10 * precision.step * size))
-    progress = memory.progress.bend(length, change, local, precision.step * size / 10)
+    local = moved | (searching & trial.ok & (relative <= 10 * precision.step))
+    progress = memory.progress.bend(step, relative, change, local, precision)
     advanced = moved | first
     # A record set in the quick gear may be false, and no true value would ever beat it.
     progress = when(run.task == _REFRESH, Progress.forget_records, progress)
-    progress = when(advanced, lambda p: p.visit(estimate.value, grad_norm, precision), progress)
+    progress = when(advanced, lambda p: p.visit(estimate.corrected, grad_norm, precision), progress)
     memory = memory._replace(
         pairs=memory.pairs.push(step, change, moved).forget(turned),
         progress=progress,
@@ -168,7 +168,7 @@ def _absorb(
     )
     report = run.report._replace(
         steps=run.report.steps + advanced.astype(jnp.int32),
-        value=estimate.value,
+        value=estimate.corrected,
         grad_norm=grad_norm,
         aux=estimate.aux,
     )
@@ -208,9 +208,10 @@ def _plan(
     direction = run.x.project(pairs.direction(estimate.gradient, jnp.maximum(size, 1)))
     tol = limits.tol
     if tol is None:
-        downhill = divide(report.grad_norm, progress.curvature)
-        distance = jnp.where(pairs.pushed > 0, norm(direction), downhill)
-        tol = progress.default_tol(report.value, report.grad_norm, distance, size, stuck, precision)
+        moved = taken & (old.task == _SEARCH)
+        progress, tol = progress.default_tol(
+            report.value, estimate.gradient, direction, run.x.extent(), moved, stuck, precision
+        )
     rounding = progress.rounding(size, direction.size, precision)
     status = first_status(
         ((old.task != _SEARCH) & ~trial.ok, trial.status),
@@ -234,7 +235,9 @@ def _plan(
     )
     return run._replace(
         report=report._replace(status=status),
-        memory=memory._replace(pairs=pairs, careful=memory.careful | downshift | certifying),
+        memory=memory._replace(
+            pairs=pairs, progress=progress, careful=memory.careful | downshift | certifying
+        ),
         task=task.astype(jnp.int32),
         direction=direction,
         search=search,

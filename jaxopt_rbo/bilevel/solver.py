@@ -138,4 +138,11 @@ def _update(
 def _as_pair(params: Any) -> tuple[PyTree, PyTree]:
     if not isinstance(params, tuple | list) or len(params) != 2:
         raise TypeError(f"params must be the pair (x, y), got {type(params).__name__}.")
-    return as_point(params[0], "x"), as_point(params[1], "y")
+    pair = as_point(params[0], "x"), as_point(params[1], "y")
+    floats = sum(isinstance(a, float) or eqx.is_inexact_array(a) for a in jax.tree.leaves(params))
+    if floats != len(variables_of(pair)):
+        raise TypeError(
+            "params must hold float arrays: optax.apply_updates would round the steps of integers, "
+            "and cannot add an array to a list. Use jnp.asarray(value, float)."
+        )
+    return pair

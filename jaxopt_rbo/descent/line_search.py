@@ -38,7 +38,9 @@ class LineSearch(NamedTuple):
         size, rise = self.step_size, value - value0
         falls = rise <= _DECREASE * size * slope0
         decreased = jnp.where(jnp.abs(rise) <= noise, slope <= -_CURVATURE * slope0, falls)
-        far_enough = (size >= longest) | (self.trials >= _TRIALS_TO_FLATTEN)
+        far_enough = (size >= longest) | (
+            (self.trials >= _TRIALS_TO_FLATTEN) & (self.high < jnp.inf)
+        )
         flattened = (slope >= _CURVATURE * slope0) | far_enough
 
         low, high = jnp.where(decreased, size, self.low), jnp.where(decreased, self.high, size)

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import divide, norm
+from jaxopt_rbo.linalg.dense import divide, dot, norm
+
+_CALM_STEPS = 3
 
 
 class Precision(NamedTuple):
@@ -27,6 +29,10 @@ class Precision(NamedTuple):
         """The length that steps are relative to. The floor serves a solution at zero."""
         return jnp.maximum(norm(extent), self.eps ** (1 / 3))
 
+    def relative(self, step: Array, extent: Array) -> Array:
+        """The largest entry of a step beside that of the point, so no large one hides the rest."""
+        return jnp.max(jnp.abs(step) / (jnp.abs(extent) + jnp.minimum(self.size(extent), 1)))
+
     def noise(self, value: Array) -> Array:
         """Values within this of `value` may differ by rounding alone."""
         return 100 * self.eps * jnp.abs(value)
@@ -41,13 +47,18 @@ class Progress(NamedTuple):
     best_norm: Array
     idle: Array
     """Steps since the value or the gradient norm last set a record."""
+    calm: Array
+    """Steps in a row after which little of the way seemed to remain."""
     curvature: Array
-    """The change of the gradient per unit of length, over the latest short step; 0 if unknown."""
+    """The gradient's change per unit of length, over a step long enough to outweigh rounding."""
+    softest: Array
+    """The least curvature along recent steps."""
 
     @classmethod
     def start(cls, dtype: DTypeLike) -> "Progress":
         unknown = jnp.full((), jnp.inf, dtype)
-        return cls(unknown, unknown, unknown, unknown, jnp.int32(0), jnp.zeros((), dtype))
+        none, zero = jnp.int32(0), jnp.zeros((), dtype)
+        return cls(unknown, unknown, unknown, unknown, none, none, zero, unknown)
 
     def visit(self, value: Array, grad_norm: Array, precision: Precision) -> "Progress":
         """Note a new point."""
@@ -76,39 +87,55 @@ class Progress(NamedTuple):
         fell = self.first_value - value > precision.step * jnp.abs(self.first_value)
         return fell & (grad_norm > precision.step**0.5 * self.first_norm)
 
-    def bend(self, length: Array, change: Array, wanted: Array, shortest: Array) -> "Progress":
-        """Note the change of the gradient over a step. Below `shortest` it may be all rounding."""
-        curvature = divide(norm(change), length)
-        telling = (length >= shortest) | (self.curvature == 0)
-        keep = wanted & telling & (curvature > 0) & (curvature < jnp.inf)
-        return self._replace(curvature=jnp.where(keep, curvature, self.curvature))
+    def bend(
+        self, step: Array, relative: Array, change: Array, wanted: Array, precision: Precision
+    ) -> "Progress":
+        """Note the change of the gradient over a step of this relative size."""
+        length = norm(step)
+        secant = divide(norm(change), length)
+        along = jnp.abs(divide(dot(divide(step, length), change), length))
+        keep = wanted & (secant > 0) & (secant < jnp.inf)
+        # Over a very short step the change may be all rounding, which looks like high curvature.
+        telling = (relative >= precision.step / 10) | (self.curvature == 0)
+        least = jnp.where(
+            telling, jnp.minimum(2 * self.softest, along), jnp.minimum(1.1 * self.softest, secant)
+        )
+        return self._replace(
+            curvature=jnp.where(keep & telling, secant, self.curvature),
+            softest=jnp.where(keep & (least > 0), least, self.softest),
+        )
 
     def default_tol(
         self,
         value: Array,
-        grad_norm: Array,
-        distance: Array,
-        size: Array,
+        gradient: Array,
+        remaining: Array,
+        extent: Array,
+        moved: Array,
         stuck: Array,
         precision: Precision,
-    ) -> Array:
+    ) -> tuple["Progress", Array]:
         """The gradient norm that counts as converged. Scaling the objective scales it alike.
 
         The gradient must have fallen, relative to the first. A start that is already a solution
         leaves it no room to, so it is enough that rounding the point explains it; and once a run
         is `stuck`, that a slight relative change of the point does.
 
-        A start with a huge gradient makes any fall easy. So the `distance` that remains must also
-        be small beside the `size` of the point; or, where the minimum lies at infinity, the value
-        must barely change over that distance.
+        A start with a huge gradient makes any fall easy. So the way `remaining` must also be short
+        in every entry, even at the least curvature lately seen; or, where the minimum lies at
+        infinity, the value must barely change along it. A stiff variable makes that way look short
+        until steps have tried the others, so this must hold several steps in a row.
         """
-        explained = (
-            jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps) * self.curvature * size
-        )
+        slight = jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps)
+        explained = slight * self.curvature * precision.size(extent)
         fallen = jnp.maximum(precision.gradient * self.first_norm, explained)
-        near = size * divide(grad_norm, distance)
-        flat = jnp.abs(value) / jnp.maximum(distance, jnp.where(stuck, 1, 100))
-        return jnp.minimum(fallen, precision.step * jnp.maximum(near, flat))
+        grad_norm, at_worst = norm(gradient), jnp.abs(remaining) + jnp.abs(gradient) / self.softest
+        near = divide(grad_norm, precision.relative(at_worst, extent))
+        flat = jnp.abs(value) / jnp.maximum(norm(remaining), jnp.where(stuck, 1, 100))
+        local = precision.step * jnp.maximum(near, flat)
+        calm = jnp.where(moved, jnp.where(grad_norm <= local, self.calm + 1, 0), self.calm)
+        tol = jnp.where(stuck | (calm >= _CALM_STEPS), jnp.minimum(fallen, local), 0)
+        return self._replace(calm=calm), tol
 
     def rounding(self, size: Array, entries: int, precision: Precision) -> Array:
         """The change of gradient from rounding one typical entry: no smaller norm is credible."""

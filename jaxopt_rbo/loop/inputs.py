@@ -24,7 +24,17 @@ def as_args(args: PyTree) -> tuple[Any, ...]:
     """
 
     def convert(leaf: Any) -> Any:
-        return jnp.asarray(leaf) if isinstance(leaf, float) or is_number_list(leaf) else leaf
+        if isinstance(leaf, float) or is_number_list(leaf):
+            return jnp.asarray(leaf)
+        # Compiled programs are looked up by hash, which must follow the value.
+        if type(leaf).__hash__ in (None, object.__hash__) and not (
+            eqx.is_array(leaf) or callable(leaf)
+        ):
+            raise TypeError(
+                f"args holds a {type(leaf).__name__}, whose changes a compiled solve would miss. "
+                "Pass arrays, or a dict, NamedTuple, frozen dataclass or Equinox module."
+            )
+        return leaf
 
     def is_leaf(node: Any) -> bool:
         return isinstance(node, eqx.Module) or is_number_list(node)

@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -74,6 +74,12 @@ class Manifold(eqx.Module):
     ndim: ClassVar[int]
     requirement: ClassVar[str]
     """What a point must satisfy, as error messages say it."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        parameters = list(inspect.signature(cls.__init__).parameters.values())
+        if args and not any(p.kind < p.KEYWORD_ONLY for p in parameters[1:]):
+            raise TypeError(f"{cls.__name__}() takes no dimensions: it reads them from each point.")
+        return super().__new__(cls)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -19,7 +19,7 @@ class Euclidean(EmbeddedManifold):
         axes: how many trailing axes make one point. By default the whole array is one point.
     """
 
-    axes: int | None = eqx.field(static=True, default=None)
+    axes: int | None = eqx.field(static=True, default=None, kw_only=True)
 
     ndim = 0
     requirement = "its entries must be finite"

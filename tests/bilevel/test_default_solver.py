@@ -115,6 +115,42 @@ def test_an_objective_without_a_smooth_minimum_is_not_converged(settings, status
     assert np.isfinite([sol.x, sol.y, sol.value]).all()
 
 
+def _beside_a_valley(x, y, centre, stiffness):
+    return stiffness * (y[0] - centre) ** 2 + 100 * (y[2] - y[1] ** 2) ** 2 + (1 - y[1]) ** 2
+
+
+LOPSIDED = rbo.Bilevel(_beside_a_valley, lambda x, y, *_: jnp.sum((y - x) ** 2))
+
+
+@pytest.mark.parametrize("args", [(1e2, 1), (1e3, 1), (1, 1e4), (1, 1e6), (1, 1e9)], ids=str)
+def test_one_large_or_stiff_variable_does_not_hide_the_others(args, dtype):
+    x0 = np.array([0, -1.2, 1], dtype)
+    sol = rbo.solve(LOPSIDED, x0, 0 * x0, tuple(map(dtype, args)))
+    assert sol.converged
+    assert_allclose(sol.x, [args[0], 1, 1], rtol=1e-2 if dtype is np.float32 else 1e-5)
+
+
+def test_a_large_intercept_does_not_hide_a_point_on_the_sphere(dtype):
+    problem = rbo.Bilevel(
+        lambda x, y: (y[0] - 1e7) ** 2 - y[1],
+        lambda x, y: (y[0] - x[0]) ** 2 + (y[1] - x[1][0]) ** 2,
+        x_manifold=(None, rbo.Sphere()),
+    )
+    sol = rbo.solve(problem, (dtype(0), np.array([0, 1], dtype)), np.zeros(2, dtype))
+    assert sol.converged
+    assert_allclose(sol.x[1], [1, 0], atol=1e-3)
+
+
+def test_a_lasso_lower_level_fails_with_the_true_value_of_its_pair():
+    problem = rbo.Bilevel(
+        lambda x, y: jnp.sum((y - np.array([1, 0, 0])) ** 2),
+        lambda x, y: jnp.sum((y - np.array([2, 0.1, -0.1])) ** 2 + jnp.exp(x) * jnp.abs(y)),
+    )
+    sol = rbo.solve(problem, 0.0, np.zeros(3))
+    assert sol.status == rbo.Status.LOWER_NOT_CONVERGED
+    assert_allclose(sol.value, problem.upper(sol.x, sol.y))
+
+
 def test_a_kink_stalls():
     problem = rbo.Bilevel(lambda x, y: jnp.abs(y - 0.3), lambda x, y: (y - x) ** 2)
     sol = rbo.solve(problem, 2.0, 0.0)

@@ -41,8 +41,9 @@ def own_data():
     return {"C": roots @ roots.mT / 200, "y": labels}
 
 
-def test_a_users_own_file(tmp_path, capsys):
-    np.savez(tmp_path / "mine.npz", **own_data())
+@pytest.mark.parametrize("unit", [1, 1e-10])
+def test_a_users_own_file(unit, tmp_path, capsys):
+    np.savez(tmp_path / "mine.npz", C=unit * own_data()["C"], y=own_data()["y"])
     options = ["--methods", "RHGD", "--rates", "0.1", "--seeds", "1", "--max-steps", "50"]
     spdnet_robustness.main(
         ["--data", str(tmp_path / "mine.npz"), "--figure", str(tmp_path / "f.png"), *options]
