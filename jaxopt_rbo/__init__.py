@@ -1,19 +1,43 @@
 """Optimisation with geometry in JAX: Riemannian bilevel solvers on a core of manifolds."""
 
 from jaxopt_rbo import linalg, nn
-from jaxopt_rbo.api import hypergradient, solve
+from jaxopt_rbo.api import hypergradient, minimize, solve
 from jaxopt_rbo.bilevel.presets import adarhd, implicit_lbfgs, rhgd
 from jaxopt_rbo.bilevel.problem import Bilevel
-from jaxopt_rbo.bilevel.solver import SolverState
-from jaxopt_rbo.loop.solution import Counts, History, Solution
+from jaxopt_rbo.checks import check_gradient, check_hessian, check_manifold
+from jaxopt_rbo.descent.bridge import riemannian
+from jaxopt_rbo.descent.presets import (
+    adanorm,
+    barzilai_borwein,
+    conjugate_gradient,
+    dog,
+    gradient_descent,
+    lbfgs,
+    trust_region,
+)
+from jaxopt_rbo.loop.solution import Counts, History, MinimizeCounts, Solution, SolverState
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds import (
     SPD,
+    Correlation,
+    Couplings,
     EmbeddedManifold,
     Euclidean,
+    FixedRank,
     Frame,
+    GeneralizedGrassmann,
+    GeneralizedStiefel,
+    Grassmann,
+    IsometricManifold,
+    Lorentz,
     Manifold,
+    PoincareBall,
+    Positive,
     Product,
+    Simplex,
+    SPDBuresWasserstein,
+    SPDLogEuclidean,
+    SpecialOrthogonal,
     Sphere,
     Stiefel,
     manifold_field,
@@ -22,24 +46,51 @@ from jaxopt_rbo.manifolds import (
 __all__ = [
     "SPD",
     "Bilevel",
+    "Correlation",
     "Counts",
+    "Couplings",
     "EmbeddedManifold",
     "Euclidean",
+    "FixedRank",
     "Frame",
+    "GeneralizedGrassmann",
+    "GeneralizedStiefel",
+    "Grassmann",
     "History",
+    "IsometricManifold",
+    "Lorentz",
     "Manifold",
+    "MinimizeCounts",
+    "PoincareBall",
+    "Positive",
     "Product",
+    "SPDBuresWasserstein",
+    "SPDLogEuclidean",
+    "Simplex",
     "Solution",
     "SolverState",
+    "SpecialOrthogonal",
     "Sphere",
     "Status",
     "Stiefel",
+    "adanorm",
     "adarhd",
+    "barzilai_borwein",
+    "check_gradient",
+    "check_hessian",
+    "check_manifold",
+    "conjugate_gradient",
+    "dog",
+    "gradient_descent",
     "hypergradient",
     "implicit_lbfgs",
+    "lbfgs",
     "linalg",
     "manifold_field",
+    "minimize",
     "nn",
     "rhgd",
+    "riemannian",
     "solve",
+    "trust_region",
 ]

@@ -1,29 +1,100 @@
 """The calls that run a whole job."""
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.bilevel.hessian_solver import Work
-from jaxopt_rbo.bilevel.newton import CERTIFY, MAX_PASSES, Demand, Estimate, Newton
-from jaxopt_rbo.bilevel.oracles import Oracles, Slice
+from jaxopt_rbo.bilevel.newton import MAX_PASSES
 from jaxopt_rbo.bilevel.presets import implicit_lbfgs
 from jaxopt_rbo.bilevel.problem import Bilevel
-from jaxopt_rbo.bilevel.solver import BilevelSolver, Limits
-from jaxopt_rbo.linalg.dense import norm
-from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop import driver
+from jaxopt_rbo.bilevel.programs import exact_hypergradient, run_solver
+from jaxopt_rbo.bilevel.solver import BilevelSolver
+from jaxopt_rbo.descent.bridge import Riemannian, check_optimiser
+from jaxopt_rbo.descent.method import Method, MonitoredMethod
+from jaxopt_rbo.descent.minimize import run_method
+from jaxopt_rbo.descent.presets import dog, lbfgs
+from jaxopt_rbo.descent.rules import module_of
+from jaxopt_rbo.descent.stepping import Stepping
+from jaxopt_rbo.loop.batches import Sampled, as_batches
+from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_args, as_count, as_setting
-from jaxopt_rbo.loop.solution import Counts, Solution
-from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+
+_MINIMIZE_STEPS = 10_000
+
+
+def minimize(
+    fn: Callable[..., Any],
+    x0: PyTree,
+    args: PyTree = (),
+    *,
+    manifold: PyTree = None,
+    solver: optax.GradientTransformation | None = None,
+    tol: ArrayLike | None = None,
+    max_steps: int | None = None,
+    key: Array | None = None,
+    batches: PyTree = None,
+    has_aux: bool = False,
+    history: bool = False,
+    unroll: bool = False,
+) -> Solution:
+    """Minimise `fn(x, *args)` over a manifold.
+
+    A run that fails returns its last good point, with `converged=False` and a status that says why.
+    It works under `jit` and `vmap`. `sol.x`, `sol.value` and `sol.aux` have derivatives of any
+    order in `args` and in closed-over values; those of an unconverged run are NaN.
+
+    Args:
+        fn: the objective, which returns a scalar.
+        x0: the start, any pytree.
+        args: passed on to `fn`. Data belongs here, so that new data needs no compiling.
+        manifold: one manifold for every leaf, a pytree prefix of manifolds, or a rule
+            `(path, leaf) -> manifold`. Other leaves are on the manifold that their Equinox module
+            declares, or else Euclidean.
+        solver: one of ours, such as `rbo.trust_region()`, or any optax optimiser. The default is
+            `rbo.lbfgs()`, or `rbo.dog()` if batches are sampled.
+        tol: the bound on the Riemannian gradient's norm, not its square. The default suits the
+            dtype and does not depend on the objective's scale.
+        max_steps: the cap on steps; by default 10,000.
+        key: shuffles stacked batches, or is passed to the function that samples them.
+        batches: arrays whose first axis runs over batches, or a function `key -> batch`. The
+            objective is then the mean of `fn(x, batch, *args)`. Optax rules take one batch a step;
+            solvers with a line search or a trust region take all, one after another.
+        has_aux: whether `fn` returns a pair `(value, aux)`.
+        history: whether to record every step in `sol.history`.
+        unroll: differentiate the steps themselves, which gives derivatives in the start and in the
+            solver's settings, converged or not. It needs `max_steps` and a solver with a step rule.
+
+    Raises:
+        ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
+    """
+    x0, batches = as_point(x0, "x0"), as_batches(batches, key)
+    sampled = isinstance(batches, Sampled)
+    if solver is None:
+        solver = dog() if sampled else lbfgs()
+    method, manifold = _descent_of(solver, manifold)
+    if (sampled or unroll) and not isinstance(method, Stepping):
+        raise TypeError(
+            f"{'unroll=True needs' if unroll else 'Sampled batches need'} a solver with a step "
+            "rule, such as rbo.dog() or optax.adam(1e-2), not a line search or a trust region."
+        )
+    if unroll and max_steps is None:
+        raise TypeError("unroll=True needs max_steps, the number of steps to differentiate.")
+    max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
+    limits = _limits(tol, max_steps)
+    shapes = _length(max_steps, history, "history"), _length(max_steps, unroll, "unroll")
+    solution = run_method(
+        fn, x0, as_args(args), manifold, batches, method, limits, has_aux, *shapes
+    )
+    _raise_if_invalid(solution.status_code, (x0, manifold, "x0"))
+    return solution
 
 
 def solve(
@@ -42,7 +113,8 @@ def solve(
     """Solve a bilevel problem.
 
     A run that fails returns its last good point, with `converged=False` and a status that says why.
-    It works under `jit` and `vmap`.
+    It works under `jit` and `vmap`. `sol.x`, `sol.y`, `sol.value` and `sol.aux` have derivatives in
+    `args` and in closed-over values; those of a run that has not converged are NaN.
 
     Args:
         problem: the two objectives and their manifolds.
@@ -64,15 +136,10 @@ def solve(
     method = _method_of(implicit_lbfgs() if solver is None else solver)
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     max_steps = method.default_max_steps if max_steps is None else max_steps
-    limits = Limits(
-        None if tol is None else as_setting(tol, "tol", zero_allowed=True),
-        as_count(max_steps, "max_steps"),
-    )
-    if history and isinstance(max_steps, jax.core.Tracer):
-        raise TypeError("With history=True, max_steps sets a shape, so it cannot be traced.")
-    rows = int(max_steps) if history else None
-    solution = _solve(problem, x0, y0, as_args(args), method, limits, has_aux, rows)
-    _raise_if_invalid(solution.status_code, problem, x0, y0, "x0")
+    limits, rows = _limits(tol, max_steps), _length(max_steps, history, "history")
+    solution = run_solver(problem, x0, y0, as_args(args), method, limits, has_aux, rows)
+    starts = (x0, problem.x_manifold, "x0"), (y0, problem.y_manifold, "y0")
+    _raise_if_invalid(solution.status_code, *starts)
     return solution
 
 
@@ -105,62 +172,11 @@ def hypergradient(
     _check_problem(problem)
     x, y0 = as_point(x, "x"), as_point(y0, "y0")
     cap = as_count(MAX_PASSES if max_steps is None else max_steps, "max_steps", least=1)
-    gradient, status = _hypergradient(problem, x, y0, as_args(args), cap, has_aux)
-    _raise_if_invalid(status, problem, x, y0, "x")
+    gradient, status = exact_hypergradient(problem, x, y0, as_args(args), cap, has_aux)
+    _raise_if_invalid(status, (x, problem.x_manifold, "x"), (y0, problem.y_manifold, "y0"))
     if not isinstance(status, jax.core.Tracer) and (fault := Status(int(status))) != Status.RUNNING:
         raise RuntimeError(f"There is no hypergradient to trust ({fault}). {fault.message}")
     return gradient
-
-
-@eqx.filter_jit
-def _solve(
-    problem: Bilevel,
-    x0: PyTree,
-    y0: PyTree,
-    args: tuple[Any, ...],
-    method: BilevelSolver,
-    limits: Limits,
-    has_aux: bool,
-    history_steps: int | None,
-) -> Solution:
-    oracles = Oracles(problem, x0, y0, args, has_aux)
-    if limits.tol is not None:
-        limits = limits._replace(tol=limits.tol.astype(oracles.dtype))
-    run = method.begin(oracles, variables_of(x0), variables_of(y0), method.init((x0, y0)).memory)
-    run, history = driver.run(functools.partial(method.tick, oracles, limits), run, history_steps)
-    end = run.estimate
-    # The correction sharpens a checked value, but can ruin one whose inner solves failed.
-    value = jnp.where(end.ok & end.probed, end.corrected, end.value)
-    return Solution(
-        x=oracles.x_layout.rebuild(run.x.point),
-        y=oracles.y_layout.rebuild(end.y.point),
-        value=value,
-        grad_norm=norm(end.gradient),
-        lower_grad_norm=end.lower_norm,
-        linear_residual=end.linear_norm,
-        steps=jnp.maximum(run.report.steps, 0),
-        status_code=run.report.status,
-        counts=run.report.counts,
-        aux=end.aux,
-        history=history,
-    )
-
-
-@eqx.filter_jit
-def _hypergradient(
-    problem: Bilevel, x: PyTree, y0: PyTree, args: tuple[Any, ...], cap: Array, has_aux: bool
-) -> tuple[PyTree, Array]:
-    oracles = Oracles(problem, x, y0, args, has_aux)
-    x, y = variables_of(x), variables_of(y0)
-    valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
-    chart, v = oracles.x_chart(x), jnp.zeros(sum(leaf.size for leaf in y), oracles.dtype)
-    demand = Demand(CERTIFY, relative=oracles.precision.eps**0.6, max_passes=cap)
-    work = Work(Preconditioner.identity(v.size, v.dtype), Counts.zero())
-    newton = Newton(Slice(oracles, chart), demand)
-    estimate, _ = newton.run(Estimate.blank(oracles, x, y, v), work, valid)
-    gradient = jnp.where(valid & estimate.ok, estimate.gradient, jnp.nan)
-    status = first_status((valid, estimate.status), otherwise=Status.INVALID_START)
-    return oracles.x_layout.tangent_tree(chart.tangent(gradient)), status
 
 
 def _check_problem(problem: Any) -> None:
@@ -169,7 +185,7 @@ def _check_problem(problem: Any) -> None:
 
 
 def _method_of(solver: Any) -> BilevelSolver:
-    method = getattr(getattr(solver, "update", None), "__self__", None)
+    method = module_of(solver)
     if not isinstance(method, BilevelSolver):
         raise TypeError(
             "solver must be the result of calling a bilevel solver, such as rbo.adarhd(). "
@@ -178,8 +194,33 @@ def _method_of(solver: Any) -> BilevelSolver:
     return method
 
 
-def _raise_if_invalid(status: Array, problem: Bilevel, x: PyTree, y: PyTree, x_name: str) -> None:
+def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
+    """The method, and the manifold: that of the call, or else the one in `rbo.riemannian`."""
+    check_optimiser(solver, "solver")
+    module = module_of(solver)
+    if isinstance(module, BilevelSolver):
+        raise TypeError("solver is a bilevel solver, for rbo.solve. Here try rbo.lbfgs().")
+    if isinstance(module, Riemannian | MonitoredMethod) and manifold is None:
+        manifold = module.manifold
+    if isinstance(module, MonitoredMethod):
+        return module, manifold
+    return Stepping(module.tx if isinstance(module, Riemannian) else solver), manifold
+
+
+def _limits(tol: ArrayLike | None, max_steps: int) -> Limits:
+    tol = None if tol is None else as_setting(tol, "tol", zero_allowed=True)
+    return Limits(tol, as_count(max_steps, "max_steps"))
+
+
+def _length(max_steps: int, wanted: bool, option: str) -> int | None:
+    """`max_steps` as a shape, for an option that needs one."""
+    if wanted and isinstance(max_steps, jax.core.Tracer):
+        raise TypeError(f"With {option}=True, max_steps sets a shape, so it cannot be traced.")
+    return int(max_steps) if wanted else None
+
+
+def _raise_if_invalid(status: Array, *starts: tuple[PyTree, PyTree, str]) -> None:
     """The compiled program does the check, so a valid start costs no eager operations."""
     if not isinstance(status, jax.core.Tracer) and int(status) == Status.INVALID_START:
-        Layout.of(x, problem.x_manifold, x_name).require(variables_of(x))
-        Layout.of(y, problem.y_manifold, "y0").require(variables_of(y))
+        for point, manifold, name in starts:
+            Layout.of(point, manifold, name).require(variables_of(point))

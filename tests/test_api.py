@@ -129,10 +129,10 @@ def test_mistakes_are_named(mistake, error, words):
         mistake()
 
 
-def test_differentiating_a_solve_is_refused_not_wrong():
+def test_differentiating_an_update_or_a_hypergradient_is_refused_not_wrong():
     def through_closure(target):
-        problem = rbo.Bilevel(lambda x, y: follow(y, target), follow)
-        return rbo.solve(problem, ZEROS, ZEROS).x
+        problem, tx = rbo.Bilevel(lambda x, y: follow(y, target), follow), rbo.adarhd()
+        return tx.update(None, tx.init((ZEROS, ZEROS)), (ZEROS, ZEROS), problem=problem)[0]
 
     def through_x(x):
         return rbo.hypergradient(TARGET, x, ZEROS, (ZEROS,))

@@ -4,12 +4,14 @@ import argparse
 import importlib
 import os
 import platform
+import subprocess
+import sys
 
 import jax
 
 from experiments import report
 
-NAMES = ["similarity", "memory"]
+NAMES = ["similarity", "memory", "minimize", "adam", "karcher_gradient"]
 
 
 def main() -> None:
@@ -17,13 +19,22 @@ def main() -> None:
     parser.add_argument("--only", choices=NAMES, help="run just this one")
     parser.add_argument("--seeds", type=report.count, default=5, help="instances of each size")
     options = parser.parse_args()
+    if options.only is None:
+        # A process each, since importing some peers changes JAX's settings.
+        for name in NAMES:
+            command = [
+                "-m",
+                "experiments.benchmarks",
+                "--only",
+                name,
+                "--seeds",
+                str(options.seeds),
+            ]
+            subprocess.run([sys.executable, *command], check=True)
+        return
     device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     print(f"Python {platform.python_version()}, JAX {jax.__version__}, {device}")
-    # Each is imported only when it runs, so that the memory benchmark needs no peer.
-    if options.only != "memory":
-        importlib.import_module("experiments.benchmarks.similarity").main(options.seeds)
-    if options.only != "similarity":
-        importlib.import_module("experiments.benchmarks.memory").main()
+    importlib.import_module(f"experiments.benchmarks.{options.only}").main(options.seeds)
 
 
 if __name__ == "__main__":

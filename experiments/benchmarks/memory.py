@@ -38,7 +38,7 @@ def solve(lower_size: int, upper_size: int) -> list[object]:
     return [lower_size, upper_size, *outcome]
 
 
-def main() -> None:
+def main(seeds: int) -> None:
     if not STATUS.exists():
         print("\nThe memory benchmark needs Linux.")
         return

@@ -17,12 +17,12 @@ from jaxopt_rbo.bilevel.inner_rules import (
 )
 from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
-from jaxopt_rbo.bilevel.solver import BilevelSolver, Limits
+from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.stopping import Progress
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop.driver import Report, select, when
-from jaxopt_rbo.loop.solution import Counts
+from jaxopt_rbo.loop.driver import Limits, select, when
+from jaxopt_rbo.loop.solution import Counts, Report
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 
@@ -108,9 +108,7 @@ class DoubleLoop(BilevelSolver):
 
         report, progress = run.report, run.progress
         stalled, spent = progress.idle >= _PATIENCE, report.steps >= limits.max_steps
-        climbed = (report.value > progress.first_value) & (
-            report.grad_norm > 1e3 * progress.first_norm
-        )
+        climbed = progress.climbed(report.value, report.grad_norm)
         obstacle = first_status(
             (~usable, blown),
             (progress.ran_away(report.value, size, precision), Status.DIVERGED),

@@ -1,5 +1,6 @@
 """Linear solves in the lower Hessian at one point, preconditioned and counted."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.oracles import Slice
-from jaxopt_rbo.linalg.cg import CGResult, Operator, cg
-from jaxopt_rbo.linalg.dense import noise
+from jaxopt_rbo.linalg.cg import CGResult, Operator, cg, probe
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.driver import when
 from jaxopt_rbo.loop.solution import Counts
@@ -73,14 +73,8 @@ class HessianSolver(NamedTuple):
         return result, Work(work.preconditioner.observe(result), counts)
 
     def probe(self, work: Work, size: int, enabled: Array) -> tuple[CGResult, Work]:
-        """Solve for a random right-hand side, which meets every bad direction of the Hessian.
-
-        CG cannot reduce the residual along a direction without positive curvature, and a random
-        vector has a share of about `size ** -0.5` there. Asking for a hundredth of that forces CG
-        to find such a direction 99 times in 100.
-        """
-        b = noise(size, self.y.dtype)
-        return self.solve(work, b, enabled=enabled, rtol=min(1e-3, 0.01 / size**0.5), verify=3e-3)
+        """Look for a direction without positive curvature."""
+        return probe(functools.partial(self.solve, work, enabled=enabled), size, self.y.dtype)
 
     def _ask_user(self, r: Array) -> Array:
         assert self.user_preconditioner is not None

@@ -1,7 +1,5 @@
 """Gradients, Hessian products and cross products of a bilevel problem, in chart coordinates."""
 
-import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +12,8 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.problem import Bilevel
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.staging import Staged, stage
+from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
 
@@ -34,30 +32,29 @@ class Oracles:
         dtypes = [leaf.dtype for leaf in x + y]
 
         def staged(fn: Callable[..., Any], name: str, has_aux: bool) -> Staged:
-            _check_signature(fn, name, len(args))
+            check_signature(fn, name, ("x", "y"), len(args))
 
             def on_leaves(x: Leaves, y: Leaves) -> tuple[Array, PyTree]:
                 output = fn(self.x_layout.rebuild(x), self.y_layout.rebuild(y), *args)
-                value, aux = _check_output(output, name, has_aux)
+                value, aux = check_output(output, name, has_aux)
                 dtypes.append(value.dtype)
                 return value.astype(self.dtype), aux
 
-            with _full_precision():
-                staged = stage(on_leaves, x, y)
-            return staged._replace(data=not_differentiable(staged.data))
+            with full_precision():
+                return stage(on_leaves, x, y)
 
         self.upper = staged(problem.upper, "upper", has_aux)
         self.lower = staged(problem.lower, "lower", False)
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def x_chart(self, x: Leaves) -> Chart:
-        return Chart.at(self.x_layout.manifolds, not_differentiable(x), self.dtype)
+        return Chart.at(self.x_layout.manifolds, x, self.dtype)
 
     def y_chart(self, y: Leaves) -> Chart:
-        return Chart.at(self.y_layout.manifolds, not_differentiable(y), self.dtype)
+        return Chart.at(self.y_layout.manifolds, y, self.dtype)
 
     def blank_aux(self) -> PyTree:
-        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), self.upper.output[1])
+        return self.upper.zeros()[1]
 
 
 class Upper(NamedTuple):
@@ -121,49 +118,3 @@ class Slice:
         part, features = self.oracles.lower, eqx.combine(features, self._indices[1])
         value, gradient = jax.value_and_grad(lambda y: part.finish(part.data, features, y)[0])(y)
         return gradient, value
-
-
-@jax.custom_jvp
-def not_differentiable(tree: PyTree) -> PyTree:
-    """Refuse derivatives, which through the solvers' loops would be plausible but wrong."""
-    return tree
-
-
-@not_differentiable.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "A bilevel solve cannot be differentiated. rbo.hypergradient gives the derivative in x; "
-        "wrap other inputs in jax.lax.stop_gradient."
-    )
-
-
-def _full_precision() -> contextlib.AbstractContextManager[Any]:
-    """Line searches and certificates need exact products, unless the user has chosen otherwise."""
-    chosen = jax.config.values["jax_default_matmul_precision"]
-    return jax.default_matmul_precision(chosen or "highest")
-
-
-def _check_signature(fn: Callable[..., Any], name: str, extra: int) -> None:
-    try:
-        inspect.signature(fn, follow_wrapped=False).bind(*[None] * (2 + extra))
-    except TypeError as error:
-        raise TypeError(
-            f"{name} is called as {name}(x, y, *args) with {extra} args, which it does not accept: "
-            f"{error}. Both objectives receive all of args."
-        ) from None
-
-
-def _check_output(output: Any, name: str, has_aux: bool) -> tuple[Array, PyTree]:
-    is_pair = isinstance(output, tuple | list) and len(output) == 2
-    if has_aux and not is_pair:
-        raise TypeError(f"With has_aux=True, {name} must return a pair (value, aux).")
-    value, aux = output if has_aux else (output, None)
-    if not eqx.is_array_like(value):
-        hint = " Pass has_aux=True to return a second value." if is_pair and name == "upper" else ""
-        raise TypeError(f"{name} must return a scalar, got {type(value).__name__}.{hint}")
-    value = as_real(value, f"The result of {name}")
-    if value.size != 1:
-        raise ValueError(
-            f"{name} must return a scalar, got shape {value.shape}. Sum or average it."
-        )
-    return value.reshape(()), aux

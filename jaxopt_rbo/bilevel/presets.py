@@ -59,10 +59,11 @@ def adarhd(
     too large a `learning_rate` does no harm. The outer s runs for the whole solve, from `a0`. The
     inner ones restart at each outer step, from `b0` for y and `c0` for v.
 
-    We depart from the paper in two defaults. It fixes the inner tolerances at `T ** -0.5` for T
+    We depart from the paper in three defaults. It fixes the inner tolerances at `T ** -0.5` for T
     outer steps; ours follow the hypergradient's norm down, and tighten further if that oscillates.
-    And it allows inner loops of no steps, with which a warm start can pass for ever and the run
-    settles away from the solution.
+    With those tolerances, an inner descent that keeps bouncing back and forth takes half steps.
+    And the paper allows inner loops of no steps, with which a warm start can pass for ever and the
+    run settles away from the solution.
 
     Args:
         learning_rate: the initial step size, `1 / a0 = 1 / b0 = 1 / c0`.

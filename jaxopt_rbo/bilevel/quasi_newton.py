@@ -10,14 +10,15 @@ from jax import Array
 from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner, Work
 from jaxopt_rbo.bilevel.newton import CAREFUL, CERTIFY, MAX_PASSES, QUICK, Demand, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
-from jaxopt_rbo.bilevel.solver import BilevelSolver, Limits
+from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import LineSearch
 from jaxopt_rbo.descent.reach import confine, next_reach
 from jaxopt_rbo.descent.stopping import Precision, Progress
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop.driver import Report, run_to_step, select, when
+from jaxopt_rbo.loop.driver import Limits, run_to_step, select, when
+from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 
@@ -129,17 +130,19 @@ def _absorb(
     """Learn from a trial. Also returns whether the run took it, and whether a search failed."""
     memory, base = run.memory, run.estimate
     searching, first = run.task == _SEARCH, run.report.steps < 0
-    step_size, direction = run.search.step_size, x.project(run.direction)
+    step_size = run.search.step_size
+
+    def carry(m: Array) -> Array:
+        return x.project(run.x.mirror(step_size * run.direction, m))
+
+    direction = carry(run.direction)
     slope, length = dot(base.gradient, run.direction), step_size * norm(run.direction)
     relative = step_size * precision.relative(run.direction, run.x.extent())
 
-    # Cancellation can make a value noisier than its size says, so slopes judge tiny steps.
-    tiny = relative <= precision.step / 10
-    noise = precision.eps ** (2 / 3) * jnp.abs(base.value)
     accepted, search = run.search.judge(
         (base.corrected, slope),
         (jnp.where(trial.ok, trial.corrected, jnp.nan), dot(trial.gradient, direction)),
-        noise=jnp.where(tiny, jnp.inf, noise),
+        noise=precision.search_noise(base.value, relative),
         longest=0.9 * memory.reach / jnp.max(jnp.abs(run.direction)),
     )
     moved = searching & accepted
@@ -149,7 +152,7 @@ def _absorb(
     spent = search.trials >= jnp.where(suspect, _QUICK_TRIALS, _MAX_TRIALS)
     failed = searching & ~accepted & (spent | ((relative <= precision.eps) & (search.low == 0)))
 
-    step, change = step_size * direction, trial.gradient - x.project(base.gradient)
+    step, change = step_size * direction, trial.gradient - carry(base.gradient)
     # A step that turns the tangent space far leaves every pair, its own too, in the wrong one.
     turned = moved & (norm(step) < _ALIGNMENT * length)
     reach = next_reach(memory.reach, step, trial.gradient, -step_size * slope)

@@ -1,7 +1,7 @@
 """What every bilevel solver shares: how it is run to the end, and its optax interface."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import equinox as eqx
 import jax
@@ -12,17 +12,13 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.newton import Estimate
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.problem import Bilevel
-from jaxopt_rbo.loop.driver import Report
-from jaxopt_rbo.loop.inputs import as_args
-from jaxopt_rbo.loop.solution import Counts
+from jaxopt_rbo.descent.implicit import without_derivatives
+from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.solution import Counts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import as_point, variables_of
-
-
-class Limits(NamedTuple):
-    tol: Array | None
-    max_steps: Array
+from jaxopt_rbo.manifolds.layout import variables_of
 
 
 class Run(Protocol):
@@ -34,26 +30,6 @@ class Run(Protocol):
     def x(self) -> Chart: ...
     @property
     def estimate(self) -> Estimate: ...
-
-
-class SolverState(NamedTuple):
-    """The optax state of a bilevel solver.
-
-    Attributes:
-        steps: the updates made.
-        value: the solver's latest estimate of the objective.
-        grad_norm: the same for the norm of the hypergradient.
-        status: the `Status` of the last update: RUNNING unless it converged or met a fault.
-        counts: the oracle calls made.
-        memory: what the method carries from one step to the next.
-    """
-
-    steps: Array
-    value: Array
-    grad_norm: Array
-    status: Array
-    counts: Counts
-    memory: PyTree
 
 
 class BilevelSolver(eqx.Module):
@@ -83,9 +59,7 @@ class BilevelSolver(eqx.Module):
         x, y = (variables_of(point) for point in _as_pair(params))
         dtype = jnp.result_type(*x, *y)
         memory = self.empty_memory(*(jnp.zeros(sum(a.size for a in z), dtype) for z in (x, y)))
-        unknown = jnp.full((), jnp.nan, dtype)
-        running = jnp.int32(Status.RUNNING)
-        return SolverState(jnp.int32(0), unknown, unknown, running, Counts.zero(), memory)
+        return SolverState.start(Counts.zero(), memory, dtype)
 
     def update(
         self,
@@ -110,7 +84,7 @@ class BilevelSolver(eqx.Module):
         """`start`, with a status that says whether the points are on their manifolds."""
         valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
         status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
-        report = Report.start(status, oracles.blank_aux(), oracles.dtype)
+        report = Report.start(status, Counts.zero(), oracles.blank_aux(), oracles.dtype)
         return self.start(oracles, x, y, memory, report)
 
 
@@ -126,23 +100,18 @@ def _update(
 ) -> tuple[tuple[PyTree, PyTree], SolverState]:
     oracles = Oracles(problem, x, y, args, has_aux)
     old = variables_of(x), variables_of(y)
-    run = solver.begin(oracles, *old, state.memory)
-    *new, memory, report = solver.step(oracles, run, state.steps)
+
+    def step() -> tuple[Leaves, Leaves, PyTree, Report]:
+        return solver.step(oracles, solver.begin(oracles, *old, state.memory), state.steps)
+
+    advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
+    *new, memory, report = without_derivatives(step, advice)
     dx, dy = jax.tree.map(jnp.subtract, tuple(new), old)
     moves = oracles.x_layout.tangent_tree(dx), oracles.y_layout.tangent_tree(dy)
-    counts = state.counts.plus(**report.counts._asdict())
-    steps = state.steps + 1
-    return moves, SolverState(steps, report.value, report.grad_norm, report.status, counts, memory)
+    return moves, state.after(report, memory)
 
 
 def _as_pair(params: Any) -> tuple[PyTree, PyTree]:
     if not isinstance(params, tuple | list) or len(params) != 2:
         raise TypeError(f"params must be the pair (x, y), got {type(params).__name__}.")
-    pair = as_point(params[0], "x"), as_point(params[1], "y")
-    floats = sum(isinstance(a, float) or eqx.is_inexact_array(a) for a in jax.tree.leaves(params))
-    if floats != len(variables_of(pair)):
-        raise TypeError(
-            "params must hold float arrays: optax.apply_updates would round the steps of integers, "
-            "and cannot add an array to a list. Use jnp.asarray(value, float)."
-        )
-    return pair
+    return as_params(params[0], "x"), as_params(params[1], "y")

@@ -47,6 +47,11 @@ class Pairs(NamedTuple):
             jnp.where(keep, along / length, self.scale),
         )
 
+    def newest(self) -> tuple[Array, Array]:
+        """The last step and change."""
+        slot = (self.pushed - 1) % len(self.steps)
+        return self.steps[slot], self.changes[slot]
+
     def forget(self, wanted: Array) -> "Pairs":
         return self._replace(pushed=jnp.where(wanted, 0, self.pushed))
 

@@ -1,4 +1,4 @@
-"""A weak Wolfe search, one trial at a time, so that its caller evaluates the objective once."""
+"""A Wolfe search, one trial at a time, so that its caller evaluates the objective once."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,13 @@ class LineSearch(NamedTuple):
         return cls(step_size, zero, zero + jnp.inf, jnp.int32(0))
 
     def judge(
-        self, start: tuple[Array, Array], trial: tuple[Array, Array], noise: Array, longest: Array
+        self,
+        start: tuple[Array, Array],
+        trial: tuple[Array, Array],
+        noise: Array,
+        longest: Array,
+        flatness: float | None = None,
+        allowance: Array | float = 0.0,
     ) -> tuple[Array, "LineSearch"]:
         """Whether to accept the trial, and the search to go on with if not.
 
@@ -33,21 +39,35 @@ class LineSearch(NamedTuple):
             trial: the same at `step_size`. A value of NaN rejects the trial.
             noise: values closer than this cannot be told apart, so the slope decides.
             longest: a step size from which on a steep slope is no reason to go further.
+            flatness: if given, the slope's magnitude must fall by this factor, as in the strong
+                Wolfe condition, and trials aim at its zero.
+            allowance: how far the value may rise.
         """
         (value0, slope0), (value, slope) = start, trial
         size, rise = self.step_size, value - value0
-        falls = rise <= _DECREASE * size * slope0
-        decreased = jnp.where(jnp.abs(rise) <= noise, slope <= -_CURVATURE * slope0, falls)
+        falls = rise <= _DECREASE * size * slope0 + allowance
+        hidden = jnp.abs(rise) <= noise
+        rise = jnp.where(hidden, size * (slope0 + slope) / 2, rise)
+        decreased = jnp.where(
+            hidden, rise <= (1 - _CURVATURE) / 2 * size * slope0 + allowance, falls
+        )
         far_enough = (size >= longest) | (
             (self.trials >= _TRIALS_TO_FLATTEN) & (self.high < jnp.inf)
         )
-        flattened = (slope >= _CURVATURE * slope0) | far_enough
+        flat, short = slope >= _CURVATURE * slope0, decreased
+        if flatness is not None:
+            flat, short = jnp.abs(slope) <= -flatness * slope0, decreased & (slope < 0)
 
-        low, high = jnp.where(decreased, size, self.low), jnp.where(decreased, self.high, size)
+        low, high = jnp.where(short, size, self.low), jnp.where(short, self.high, size)
         between = jnp.where(high < jnp.inf, jnp.sqrt(low) * jnp.sqrt(high), _GROWTH * low)
-        rise = jnp.where(jnp.abs(rise) <= noise, size * (slope0 + slope) / 2, rise)
         next_size = jnp.where(low > 0, between, size * backtrack(rise, size * slope0))
-        return decreased & flattened, LineSearch(next_size, low, high, self.trials + 1)
+        if flatness is not None:
+            secant = size * slope0 / (slope0 - slope)
+            inside = (secant > jnp.maximum(1.05 * low, size / 100)) & (
+                secant < jnp.minimum(high / 1.05, 100 * size)
+            )
+            next_size = jnp.where(inside & jnp.isfinite(rise), secant, next_size)
+        return decreased & (flat | far_enough), LineSearch(next_size, low, high, self.trials + 1)
 
 
 def backtrack(rise: Array, forecast: Array) -> Array:

@@ -9,12 +9,19 @@ import optax
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.descent.flat_rule import CurvedPoint
+from jaxopt_rbo.linalg.dense import divide, norm, safe_sqrt
+from jaxopt_rbo.manifolds.layout import variables_of
 
 
 def as_transformation(rule: Any) -> optax.GradientTransformationExtraArgs:
     """A module's bound methods are pytrees, so a new setting neither recompiles nor stops vmap."""
     return optax.GradientTransformationExtraArgs(rule.init, rule.update)
+
+
+def module_of(tx: Any) -> Any:
+    """The module that `as_transformation` made this from, if any."""
+    return getattr(getattr(tx, "update", None), "__self__", None)
 
 
 class FixedStep(eqx.Module):
@@ -44,13 +51,60 @@ class AdaNorm(eqx.Module):
     initial: Array
 
     def init(self, params: PyTree) -> AdaNormState:
-        return AdaNormState(jnp.zeros((), jnp.result_type(*jax.tree.leaves(params))))
+        return AdaNormState(_zero_for(params))
 
     def update(
         self, updates: PyTree, state: AdaNormState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, AdaNormState]:
-        length = norm(jnp.stack([norm(g) for g in jax.tree.leaves(updates)]))
-        accumulated = jnp.hypot(state.accumulated, length)
+        accumulated = jnp.hypot(state.accumulated, _length(updates))
         scale = jnp.hypot(accumulated, self.initial.astype(accumulated.dtype))
         steps = jax.tree.map(lambda g: -g / scale.astype(g.dtype), updates)
         return steps, AdaNormState(accumulated)
+
+
+class DistanceState(NamedTuple):
+    accumulated: Array
+    """The root of the sum of the squared gradient norms so far."""
+    start: PyTree
+    farthest: Array
+
+
+class DistanceOverGradients(eqx.Module):
+    """See `rbo.dog`."""
+
+    initial: Array
+
+    def init(self, params: PyTree) -> DistanceState:
+        start = jax.tree.map(jnp.copy, eqx.filter(params, eqx.is_array_like))
+        return DistanceState(_zero_for(start), start, _zero_for(start))
+
+    def update(
+        self, updates: PyTree, state: DistanceState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, DistanceState]:
+        if params is None:
+            raise TypeError("rbo.dog needs the point: call update(gradients, state, params).")
+        points = [p for p in jax.tree.leaves(params) if not (callable(p) or isinstance(p, str))]
+        gaps, extents = zip(*map(_way, points, jax.tree.leaves(state.start)), strict=True)
+        dtype = state.farthest.dtype
+        first = self.initial * (1 + _length(extents))
+        least = jnp.where(state.farthest > 0, state.farthest, first)
+        farthest = jnp.maximum(least, safe_sqrt(jnp.stack(gaps).sum())).astype(dtype)
+        accumulated = jnp.hypot(state.accumulated, _length(updates).astype(dtype))
+        steps = jax.tree.map(lambda g: -divide(farthest, accumulated).astype(g.dtype) * g, updates)
+        return steps, DistanceState(accumulated, state.start, farthest)
+
+
+def _way(point: Array | CurvedPoint, start: Array) -> tuple[Array, Array]:
+    """The squared distance from the start, and coordinates as large as the point."""
+    if isinstance(point, CurvedPoint):
+        return point.manifold.squared_gap(start, point.frame.point).sum(), point.frame.extent()
+    return jnp.sum((point - start) ** 2), point
+
+
+def _zero_for(params: PyTree) -> Array:
+    return jnp.zeros((), jnp.result_type(jnp.float32, *variables_of(params)))
+
+
+def _length(tree: PyTree) -> Array:
+    flat = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+    return norm(flat.astype(jnp.promote_types(flat.dtype, jnp.float32)))

@@ -37,6 +37,13 @@ class Precision(NamedTuple):
         """Values within this of `value` may differ by rounding alone."""
         return 100 * self.eps * jnp.abs(value)
 
+    def search_noise(self, value: Array, relative: Array) -> Array:
+        """The change of value that says nothing about a step of this relative size.
+
+        Cancellation can make a value noisier than its size says, so slopes judge all tiny steps.
+        """
+        return jnp.where(relative <= self.step / 10, jnp.inf, self.eps ** (2 / 3) * jnp.abs(value))
+
 
 class Progress(NamedTuple):
     """What a run has seen so far, from which it takes its scale."""
@@ -82,6 +89,10 @@ class Progress(NamedTuple):
         scale = jnp.abs(self.first_value) + self.first_norm
         return (value < -scale / precision.eps**2) | (size > precision.eps**-2)
 
+    def climbed(self, value: Array, grad_norm: Array) -> Array:
+        """Whether the run is far worse off than at its start."""
+        return (value > self.first_value) & (grad_norm > 1e3 * self.first_norm)
+
     def is_steep(self, value: Array, grad_norm: Array, precision: Precision) -> Array:
         """Whether the value has fallen and the gradient has not: a kink, rather than rounding."""
         fell = self.first_value - value > precision.step * jnp.abs(self.first_value)
@@ -94,7 +105,7 @@ class Progress(NamedTuple):
         length = norm(step)
         secant = divide(norm(change), length)
         along = jnp.abs(divide(dot(divide(step, length), change), length))
-        keep = wanted & (secant > 0) & (secant < jnp.inf)
+        keep = wanted & (length > 0) & (secant < jnp.inf)
         # Over a very short step the change may be all rounding, which looks like high curvature.
         telling = (relative >= precision.step / 10) | (self.curvature == 0)
         least = jnp.where(

@@ -2,16 +2,17 @@
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 
 Operator = Callable[[Array], Array]
+Result = TypeVar("Result")
 
 
 class CGFlag(enum.IntEnum):
@@ -39,6 +40,8 @@ class CGResult(NamedTuple):
     """The least Rayleigh quotient of the preconditioned operator along any search direction."""
     condition: Array
     """An estimate, mostly from below, of the condition number of the preconditioned operator."""
+    gain: Array | None = None
+    """With a radius: `<b, x> - <x, operator(x)> / 2`."""
 
 
 class _State(NamedTuple):
@@ -51,6 +54,7 @@ class _State(NamedTuple):
     """The least and the greatest Rayleigh quotient so far."""
     steps: Array
     flag: Array
+    gain: Array | None
 
 
 def cg(
@@ -63,6 +67,7 @@ def cg(
     project: Operator | None = None,
     precondition: Operator | None = None,
     verify: ArrayLike | None = None,
+    radius: ArrayLike | None = None,
 ) -> CGResult:
     """Solve `operator(x) = b` from zero, for a symmetric positive-definite operator.
 
@@ -75,6 +80,8 @@ def cg(
         project: the projection on the subspace to solve in, if it is not the whole space.
         precondition: an approximate inverse of the operator.
         verify: if given, recompute the residual and flag one above `verify * |b|` as SINGULAR.
+        radius: if given, truncate as Steihaug does. A step that would leave this ball, or that has
+            no positive curvature, ends on its surface, and that counts as SOLVED.
     """
     project = project or (lambda r: r)
     eps = float(jnp.finfo(b.dtype).eps)
@@ -107,11 +114,19 @@ def cg(
         least, greatest = state.curvatures
         usable = quotient > 4 * eps * greatest
         alpha = jnp.where(usable, divide(rz, curvature), 0)
+        gain = state.gain
+        if radius is not None and gain is not None:
+            room = _way_to_surface(state.x, state.direction, divide(jnp.asarray(radius), scale))
+            truncated = ~usable | (alpha >= room)
+            alpha = jnp.where(truncated, room, alpha)
+            gain += alpha * (rz - alpha * curvature / 2)
         residual = project(state.residual - alpha * product)
         z, squared, next_rz = measure(residual)
         beta = next_rz / rz
         fault = jnp.where(quotient < -100 * eps * greatest, CGFlag.INDEFINITE, CGFlag.SINGULAR)
         flag = jnp.where(usable | ~jnp.isfinite(squared), judge(squared, next_rz), fault)
+        if radius is not None:
+            flag = jnp.where(truncated & jnp.isfinite(squared), CGFlag.SOLVED, flag)
         return _State(
             state.x + alpha * state.direction,
             residual,
@@ -120,6 +135,7 @@ def cg(
             jnp.stack([jnp.minimum(least, quotient), jnp.maximum(greatest, quotient)]),
             state.steps + 1,
             flag.astype(jnp.int32),
+            gain,
         )
 
     end = jax.lax.while_loop(
@@ -133,6 +149,7 @@ def cg(
             jnp.array([jnp.inf, 0], b.dtype),
             jnp.int32(0),
             judge(squared, first),
+            None if radius is None else jnp.zeros((), b.dtype),
         ),
     )
     flag, residual, products = end.flag, jnp.sqrt(end.scalars[0]), end.steps
@@ -145,4 +162,22 @@ def cg(
     by_rate = (4 * (end.steps - 1).astype(b.dtype) / jnp.log(4 / fall)) ** 2
     condition = jnp.fmax(jnp.fmax(divide(greatest, least), by_rate), 1)
     x, residual = scale * end.x, scale * residual
-    return CGResult(x, flag, residual, products, end.direction, least, condition)
+    gain = None if end.gain is None else scale * (scale * end.gain)
+    return CGResult(x, flag, residual, products, end.direction, least, condition, gain)
+
+
+def probe(solve: Callable[..., Result], size: int, dtype: DTypeLike) -> Result:
+    """Solve for a random right-hand side, which meets every bad direction of the operator.
+
+    CG cannot reduce the residual along a direction without positive curvature, and a random
+    vector has a share of about `size ** -0.5` there. Asking for a hundredth of that forces CG
+    to find such a direction 99 times in 100.
+    """
+    return solve(noise(size, dtype), rtol=min(1e-3, 0.01 / size**0.5), verify=3e-3)
+
+
+def _way_to_surface(x: Array, direction: Array, radius: Array) -> Array:
+    """The t >= 0 with `|x + t direction| = radius`, in units that keep the squares in range."""
+    x, length = x / radius, norm(direction)
+    along, room = dot(x, direction) / length, jnp.maximum(1 - dot(x, x), 0)
+    return radius / length * divide(room, along + jnp.sqrt(along**2 + room))

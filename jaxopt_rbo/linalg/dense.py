@@ -27,6 +27,11 @@ def dot(a: Array, b: Array) -> Array:
     return unfused(jnp.vdot(unfused(a), unfused(b), precision="highest"))
 
 
+def row_dot(a: Array, b: Array) -> Array:
+    """Dot products along the last axis, which is kept."""
+    return jnp.sum(a * b, axis=-1, keepdims=True)
+
+
 def norm(a: Array) -> Array:
     """The Euclidean norm of all entries. A tiny float32 gradient must not square to zero."""
     if a.dtype == jnp.float64:
@@ -52,18 +57,30 @@ def sym(a: Array) -> Array:
     return (a + a.mT) / 2
 
 
+def skew(a: Array) -> Array:
+    """The skew-symmetric part of each matrix."""
+    return (a - a.mT) / 2
+
+
+def diagonal(a: Array) -> Array:
+    """The diagonal of each matrix."""
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
 def eye_like(a: Array) -> Array:
     """An identity matrix for each matrix of `a`, as wide as that matrix."""
     size = a.shape[-1]
     return jnp.broadcast_to(jnp.eye(size, dtype=a.dtype), (*a.shape[:-2], size, size))
 
 
-def solve_lower(factor: Array, b: Array) -> Array:
-    """Solve `factor @ x = b` for lower-triangular factors; leading axes broadcast."""
+def solve_lower(factor: Array, b: Array, transposed: bool = False) -> Array:
+    """Solve `factor @ x = b`, or with its transpose, for lower-triangular factors."""
     batch = jnp.broadcast_shapes(factor.shape[:-2], b.shape[:-2])
     dtype = jnp.result_type(factor, b)
     factor, b = (jnp.broadcast_to(a, (*batch, *a.shape[-2:])).astype(dtype) for a in (factor, b))
-    return jax.lax.linalg.triangular_solve(factor, b, left_side=True, lower=True)
+    return jax.lax.linalg.triangular_solve(
+        factor, b, left_side=True, lower=True, transpose_a=transposed
+    )
 
 
 def noise(size: int, dtype: DTypeLike, seed: ArrayLike = 0) -> Array:

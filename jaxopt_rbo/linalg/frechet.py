@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, sym
+from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, sym, unfused
 from jaxopt_rbo.linalg.scalar_functions import ScalarFunction
 
 _CLOSED_FORM_ORDERS = 2
@@ -53,7 +53,9 @@ def _closed_form(fn: ScalarFunction, at: Spectrum, directions: tuple[Array, ...]
     """The derivative of `fn` along zero, one or two directions."""
     if not directions:
         return sym(matmul(at.vectors * fn.value(at.values)[..., None, :], at.vectors.mT))
-    rows, columns = at.values[..., :, None], at.values[..., None, :]
+    # Fused with what computed them, equal values could differ in one kernel and tie in the next.
+    values = unfused(at.values)
+    rows, columns = values[..., :, None], values[..., None, :]
     slopes = fn.slope(rows, columns)
     if len(directions) == 1:
         return at.from_basis(slopes * at.to_basis(directions[0]))

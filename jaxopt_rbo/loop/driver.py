@@ -1,5 +1,6 @@
 """The one loop that runs every solver."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -7,31 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import PyTree
 
-from jaxopt_rbo.loop.solution import Counts, History
-from jaxopt_rbo.loop.status import Status
+from jaxopt_rbo.loop.solution import History, Report
 
 
-class Report(NamedTuple):
-    """Where a run stands."""
+class Limits(NamedTuple):
+    tol: Array | None
+    max_steps: Array
 
-    steps: Array
-    """Moves made; -1 until the start has been evaluated."""
-    status: Array
-    value: Array
-    grad_norm: Array
-    counts: Counts
-    aux: PyTree
-
-    @classmethod
-    def start(cls, status: Array, aux: PyTree, dtype: DTypeLike) -> "Report":
-        unknown = jnp.full((), jnp.nan, dtype)
-        return cls(jnp.int32(-1), status, unknown, unknown, Counts.zero(), aux)
-
-    @property
-    def running(self) -> Array:
-        return self.status == Status.RUNNING
+    def as_type(self, dtype: DTypeLike) -> "Limits":
+        return self if self.tol is None else self._replace(tol=self.tol.astype(dtype))
 
 
 class Reporting(Protocol):
@@ -54,12 +40,38 @@ def run(
         return jax.lax.while_loop(lambda s: s.report.running, tick, state), None
 
     def record(state: State, step: Array) -> tuple[State, History]:
-        report = (state := run_to_step(tick, state, step)).report
-        return state, History(report.value, report.grad_norm, report.counts, report.aux)
+        state = run_to_step(tick, state, step)
+        return state, _row(state.report)
 
     # The extra round never reaches its step, so it runs until the solver gives its verdict.
     state, rows = jax.lax.scan(record, state, jnp.arange(history_steps + 2, dtype=jnp.int32))
     return state, jax.tree.map(lambda column: column[:-1], rows)
+
+
+def unroll(
+    tick: Callable[[State], State], state: State, steps: int, history: bool
+) -> tuple[State, History | None]:
+    """`run` for a solver whose every tick is a step, in a form that reverse mode can go through.
+
+    Checkpoints at two levels hold about `2 sqrt(steps)` states, for two more forward passes.
+    """
+    length = math.isqrt(steps) + 1
+
+    @jax.checkpoint
+    def step(state: State, _: None) -> tuple[State, History | None]:
+        state = jax.lax.cond(state.report.running, tick, lambda state: state, state)
+        return state, _row(state.report) if history else None
+
+    @jax.checkpoint
+    def stretch(state: State, _: None) -> tuple[State, History | None]:
+        return jax.lax.scan(step, state, length=length)
+
+    state, rows = jax.lax.scan(stretch, state, length=steps // length + 1)
+    return state, jax.tree.map(lambda column: jnp.concatenate(column)[: steps + 1], rows)
+
+
+def _row(report: Report) -> History:
+    return History(report.value, report.grad_norm, report.counts, report.aux)
 
 
 def run_to_step(tick: Callable[[State], State], state: State, step: Array | int) -> State:

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.manifolds.layout import is_number_list
+from jaxopt_rbo.manifolds.layout import as_point, is_number_list
 
 MAX_COUNT = 2**30
 
@@ -41,6 +41,27 @@ def as_args(args: PyTree) -> tuple[Any, ...]:
 
     items = args if type(args) in (tuple, list) else (args,)
     return tuple(jax.tree.map(convert, item, is_leaf=is_leaf) for item in items)
+
+
+def as_params(params: PyTree, name: str) -> PyTree:
+    """The point of an optax loop."""
+    require_floats(params, name)
+    return as_point(params, name)
+
+
+def require_floats(params: PyTree, name: str) -> None:
+    """Refuse what `as_point` would convert but `optax.apply_updates` would not."""
+
+    def is_leaf(node: Any) -> bool:
+        return isinstance(node, eqx.Module) or is_number_list(node)
+
+    for leaf in jax.tree.leaves(params, is_leaf=is_leaf):
+        is_integer = eqx.is_array_like(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+        if is_integer or is_number_list(leaf):
+            raise TypeError(
+                f"{name} must hold float arrays: optax.apply_updates would round the steps of "
+                "integers, and cannot add an array to a list. Use jnp.asarray(value, float)."
+            )
 
 
 def as_setting(value: ArrayLike, name: str, *, zero_allowed: bool = False) -> Array:

@@ -1,13 +1,14 @@
 """What a run returns."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.loop.status import Status
@@ -26,8 +27,77 @@ class Counts(NamedTuple):
         return cls(*[jnp.int32(0)] * len(cls._fields))
 
     def plus(self, **calls: ArrayLike) -> "Counts":
-        added = {name: getattr(self, name) + jnp.int32(n) for name, n in calls.items()}
-        return self._replace(**added)
+        return _plus(self, calls)
+
+
+class MinimizeCounts(NamedTuple):
+    """Oracle calls made. A gradient comes with its value; with batches, each batch counts."""
+
+    gradients: Array
+    hessian_products: Array
+
+    @classmethod
+    def zero(cls) -> "MinimizeCounts":
+        return cls(jnp.int32(0), jnp.int32(0))
+
+    def plus(self, **calls: ArrayLike) -> "MinimizeCounts":
+        return _plus(self, calls)
+
+
+def _plus(counts: Any, calls: dict[str, ArrayLike]) -> Any:
+    added = {name: getattr(counts, name) + jnp.int32(n) for name, n in calls.items()}
+    return counts._replace(**added)
+
+
+class Report(NamedTuple):
+    """Where a run stands."""
+
+    steps: Array
+    """Moves made; -1 until the start has been evaluated."""
+    status: Array
+    value: Array
+    grad_norm: Array
+    counts: Any
+    aux: PyTree
+
+    @classmethod
+    def start(cls, status: Array, counts: Any, aux: PyTree, dtype: DTypeLike) -> "Report":
+        unknown = jnp.full((), jnp.nan, dtype)
+        return cls(jnp.int32(-1), status, unknown, unknown, counts, aux)
+
+    @property
+    def running(self) -> Array:
+        return self.status == Status.RUNNING
+
+
+class SolverState(NamedTuple):
+    """The optax state of a solver that evaluates the objective itself.
+
+    Attributes:
+        steps: the updates made.
+        value: the solver's latest estimate of the objective.
+        grad_norm: the same for the norm of its gradient.
+        status: the `Status` of the last update: RUNNING unless it converged or met a fault.
+        counts: the oracle calls made.
+        memory: what the method carries from one step to the next.
+    """
+
+    steps: Array
+    value: Array
+    grad_norm: Array
+    status: Array
+    counts: Counts | MinimizeCounts
+    memory: PyTree
+
+    @classmethod
+    def start(cls, counts: Counts | MinimizeCounts, memory: PyTree, dtype: DTypeLike) -> Self:
+        unknown = jnp.full((), jnp.nan, dtype)
+        return cls(jnp.int32(0), unknown, unknown, jnp.int32(Status.RUNNING), counts, memory)
+
+    def after(self, report: Report, memory: PyTree) -> "SolverState":
+        counts = self.counts.plus(**report.counts._asdict())
+        steps = self.steps + 1
+        return SolverState(steps, report.value, report.grad_norm, report.status, counts, memory)
 
 
 class History(NamedTuple):
@@ -38,7 +108,7 @@ class History(NamedTuple):
 
     value: Array
     grad_norm: Array
-    counts: Counts
+    counts: Counts | MinimizeCounts
     aux: PyTree
 
 
@@ -47,7 +117,7 @@ class Solution(eqx.Module):
 
     Attributes:
         x: the last good point, in the structure of the start.
-        y: the lower solution at that x.
+        y: the lower solution at that x. It and the two residuals are None for `minimize`.
         value: the objective there.
         grad_norm: the norm of its Riemannian gradient.
         lower_grad_norm: the norm of the lower objective's gradient in y.
@@ -60,16 +130,33 @@ class Solution(eqx.Module):
     """
 
     x: PyTree
-    y: PyTree
     value: Array
     grad_norm: Array
-    lower_grad_norm: Array
-    linear_residual: Array
     steps: Array
     status_code: Array
-    counts: Counts
+    counts: Counts | MinimizeCounts
     aux: PyTree
     history: History | None
+    y: PyTree = None
+    lower_grad_norm: Array | None = None
+    linear_residual: Array | None = None
+
+    @classmethod
+    def of(cls, report: Report, x: PyTree, history: History | None) -> Self:
+        steps = jnp.maximum(report.steps, 0)
+        return cls(
+            x,
+            report.value,
+            report.grad_norm,
+            steps,
+            report.status,
+            report.counts,
+            report.aux,
+            history,
+        )
+
+    def replace(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
 
     @property
     def converged(self) -> Array:

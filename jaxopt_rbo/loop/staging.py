@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
@@ -28,6 +29,10 @@ class Staged(NamedTuple):
     finish: Callable[[Arrays, Arrays, Arrays], PyTree]
     output: PyTree
     """The shapes and dtypes of the result."""
+
+    def zeros(self) -> PyTree:
+        """Zeros like the result."""
+        return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), self.output)
 
 
 def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Staged:

@@ -55,6 +55,10 @@ class Frame(eqx.Module):
     def extent(self) -> Array:
         """Coordinates as large as the point itself: rounding moves it by about eps times these."""
 
+    def mirror(self, step: Array, m: Array) -> Array:
+        """Convert m between this frame and the one at `retract(step)`, if that step reflected."""
+        return m
+
     def curvature(self, euclidean: Array) -> Callable[[Array], Array]:
         """What the manifold's bending adds to the Hessian of a function with this gradient."""
         slope = jax.grad(lambda m: dot(euclidean, self.bend(m)))
@@ -117,6 +121,13 @@ class Manifold(eqx.Module):
                 f"{self.ndim} {'axis' if self.ndim == 1 else 'axes'}: {self.requirement}."
             )
 
+    def require(self, point: Array, name: str) -> None:
+        """Raise if a concrete point is off the manifold."""
+        if is_false(jnp.all(jnp.isfinite(point))):
+            raise ValueError(f"{name} holds NaN or infinity.")
+        if is_false(jnp.all(self.contains(point))):
+            raise ValueError(f"{name} is not on {type(self).__name__}: {self.requirement}.")
+
     def inner(self, x: Array, u: Array, v: Array) -> Array:
         """The metric at x."""
         frame = self.frame(x)
@@ -151,6 +162,13 @@ class Manifold(eqx.Module):
         """The geodesic distance."""
         return safe_sqrt(self.squared_dist(x, y))
 
+    def squared_gap(self, x: Array, y: Array) -> Array:
+        """`squared_dist`; or where that has no formula, something that is close to it nearby."""
+        try:
+            return self.squared_dist(x, y)
+        except NotImplementedError:
+            return self._sum((x - y) ** 2)
+
     def random_tangent(self, key: Array, x: Array) -> Array:
         """A standard normal tangent vector at x."""
         frame = self.frame(x)
@@ -160,6 +178,11 @@ class Manifold(eqx.Module):
         """Sum over the axes of one point."""
         return jnp.sum(a, axis=tuple(range(-self.ndim, 0)), keepdims=keepdims)
 
+    def _check_square(self, shape: Shape, name: str) -> None:
+        if len(shape) < 2 or shape[-2] != shape[-1]:
+            kind = type(self).__name__
+            raise ValueError(f"{name} has shape {shape}, but a point on {kind} is a square matrix.")
+
     def _no_formula(self, what: str, advice: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no formula for {what}. {advice}")
 
@@ -167,6 +190,11 @@ class Manifold(eqx.Module):
 def membership_tolerance(x: Array) -> float:
     """How far off a point may be. Points made in float32 pass in float64 too."""
     return 1e-5 if x.dtype == jnp.float64 else 1e-4
+
+
+def is_false(condition: Array) -> bool:
+    """Whether a condition is known to fail. A traced one is not."""
+    return not isinstance(condition, jax.core.Tracer) and not condition
 
 
 def _convert_inputs(cls: type) -> None:
@@ -180,6 +208,8 @@ def _convert_inputs(cls: type) -> None:
 
 
 def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
+    compiled = eqx.filter_jit(method)
+
     @functools.wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
@@ -187,7 +217,10 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
         for name, array in arrays.items():
             arguments["self"].check_shape(array.shape, name)
         dtype = jnp.result_type(*arrays.values())
-        return method(**arguments | {name: a.astype(dtype) for name, a in arrays.items()})
+        # Outside a trace, one program is much faster than its operations one by one.
+        call = method if any(isinstance(a, jax.core.Tracer) for a in arrays.values()) else compiled
+        arguments |= {name: a.astype(dtype) for name, a in arrays.items()}
+        return call(arguments.pop("self"), **arguments)
 
     return converted
 

@@ -78,6 +78,21 @@ class Chart(eqx.Module):
         rows = zip(self.manifolds, self.point, target.point, self.tangent(m), strict=True)
         return target.coordinates([manifold.transport(x, y, u) for manifold, x, y, u in rows])
 
+    def mirror(self, step: Array, m: Array) -> Array:
+        """Convert m between this chart and the one at `move(step)`, if that step reflected."""
+        if all(type(frame).mirror is Frame.mirror for frame in self.frames):
+            return m
+        rows = zip(self._split(step), self.parts(m), strict=True)
+        return self._join(frame.mirror(moved, part) for (frame, moved), part in rows)
+
+    def parts(self, m: Array) -> Leaves:
+        """The coordinates of each leaf, in its shape."""
+        return [part for _, part in self._split(m)]
+
+    def flatten(self, parts: Sequence[Array]) -> Array:
+        """The inverse of `parts`."""
+        return self._join(parts)
+
     def extent(self) -> Array:
         """Coordinates as large as the point itself."""
         return self._join(frame.extent() for frame in self.frames)

@@ -106,11 +106,7 @@ class Layout(eqx.Module):
     def require(self, leaves: Sequence[Array]) -> None:
         """Raise for the first concrete variable that is off its manifold."""
         for manifold, label, leaf in zip(self.manifolds, self.labels, leaves, strict=True):
-            if not jnp.all(jnp.isfinite(leaf)):
-                raise ValueError(f"{label} holds NaN or infinity.")
-            if not jnp.all(manifold.contains(leaf)):
-                kind = type(manifold).__name__
-                raise ValueError(f"{label} is not on {kind}: {manifold.requirement}.")
+            manifold.require(leaf, label)
 
 
 def variables_of(point: PyTree) -> list[Array]:
@@ -148,6 +144,8 @@ def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tu
         return
     if spec is None or (path and jax.tree_util.all_leaves([spec])):
         return  # What `eqx.tree_at` leaves of a model, beside the manifolds put into it.
+    if path and not jax.tree.leaves(point):
+        return  # What `optax.partition` or `eqx.filter` has taken out.
     wanted, present = _children(spec), _children(point)
     if jax.tree_util.all_leaves([spec]):
         yield path, spec

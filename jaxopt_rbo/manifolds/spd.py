@@ -8,40 +8,51 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import eye_like, matmul, solve_lower, sym
+from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, solve_lower, sym
 from jaxopt_rbo.linalg.frechet import Spectrum
 from jaxopt_rbo.linalg.scalar_functions import Log, Sqrt
 from jaxopt_rbo.linalg.spectral import expm
 from jaxopt_rbo.manifolds.base import Frame, Manifold, Shape, membership_tolerance
 
 
-class SPD(Manifold):
+class PositiveDefinite(Manifold):
+    """The set of symmetric positive-definite matrices, whatever the metric."""
+
+    ndim = 2
+    requirement = "it must be symmetric with positive eigenvalues (add a multiple of the identity)"
+
+    def check_shape(self, shape: Shape, name: str) -> None:
+        self._check_square(shape, name)
+
+    def contains(self, x: Array) -> Array:
+        scale = jnp.sqrt(diagonal(x))
+        bound = membership_tolerance(x) * scale[..., :, None] * scale[..., None, :]
+        # Rounding can leave a singular matrix a tiny positive pivot.
+        pivots = diagonal(jnp.linalg.cholesky(x))
+        definite = pivots > jnp.sqrt(2 * jnp.finfo(x.dtype).eps) * scale
+        return jnp.all((jnp.abs(x - x.mT) <= bound) & definite[..., None], axis=(-2, -1))
+
+    def project(self, x: Array, u: Array) -> Array:
+        return sym(u)
+
+    def dimension(self, shape: Shape) -> int:
+        return math.prod(shape[:-1]) * (shape[-1] + 1) // 2
+
+    def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
+        # Scaled so that the condition number stays near 17 at any size.
+        self.check_shape(shape, "the point")
+        return expm(jax.random.normal(key, shape, dtype) / math.sqrt(shape[-1]))
+
+
+class SPD(PositiveDefinite):
     """Symmetric positive-definite matrices, with `<U, V> = tr(X^-1 U X^-1 V)`.
 
     The retraction is `X + U + U X^-1 U / 2` and `transport` is parallel transport. Float32 holds
     condition numbers up to about 1e6; beyond that use float64.
     """
 
-    ndim = 2
-    requirement = "it must be symmetric with positive eigenvalues (add a multiple of the identity)"
-
-    def check_shape(self, shape: Shape, name: str) -> None:
-        super().check_shape(shape, name)
-        if shape[-2] != shape[-1]:
-            raise ValueError(f"{name} has shape {shape}, but a point on SPD is a square matrix.")
-
     def frame(self, x: Array) -> "_CholeskyFrame":
         return _CholeskyFrame(x, jnp.linalg.cholesky(x))
-
-    def contains(self, x: Array) -> Array:
-        scale = jnp.sqrt(_diagonal(x))
-        bound = membership_tolerance(x) * scale[..., :, None] * scale[..., None, :]
-        # Rounding can leave a singular matrix a tiny positive pivot.
-        definite = _diagonal(self.frame(x).factor) > jnp.sqrt(2 * jnp.finfo(x.dtype).eps) * scale
-        return jnp.all((jnp.abs(x - x.mT) <= bound) & definite[..., None], axis=(-2, -1))
-
-    def project(self, x: Array, u: Array) -> Array:
-        return sym(u)
 
     def retract(self, x: Array, u: Array) -> Array:
         frame = self.frame(x)
@@ -62,14 +73,6 @@ class SPD(Manifold):
         frame = self.frame(x)
         carrier = matmul(frame.factor, _whiten(frame.factor, y).map(Sqrt()).matrix)
         return sym(matmul(carrier, frame.coordinates(u), carrier.mT))
-
-    def dimension(self, shape: Shape) -> int:
-        return math.prod(shape[:-1]) * (shape[-1] + 1) // 2
-
-    def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
-        # Scaled so that the condition number stays near 17 at any size.
-        self.check_shape(shape, "the point")
-        return expm(jax.random.normal(key, shape, dtype) / math.sqrt(shape[-1]))
 
 
 class _CholeskyFrame(Frame):
@@ -104,10 +107,6 @@ class _CholeskyFrame(Frame):
 
     def extent(self) -> Array:
         return eye_like(self.point)
-
-
-def _diagonal(a: Array) -> Array:
-    return jnp.diagonal(a, axis1=-2, axis2=-1)
 
 
 def _whiten(factor: Array, y: Array) -> Spectrum:

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import eye_like, matmul, sym
+from jaxopt_rbo.linalg.factorisations import q_factor
 from jaxopt_rbo.manifolds.base import Shape, membership_tolerance
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
 
@@ -26,8 +27,8 @@ class Stiefel(EmbeddedManifold):
         super().check_shape(shape, name)
         if shape[-2] < shape[-1]:
             raise ValueError(
-                f"{name} has shape {shape}, but a point on Stiefel has at least as many rows as "
-                "columns. Transpose it."
+                f"{name} has shape {shape}, but a point on {type(self).__name__} has at least as "
+                "many rows as columns. Transpose it."
             )
 
     def contains(self, x: Array) -> Array:
@@ -41,7 +42,7 @@ class Stiefel(EmbeddedManifold):
         return -matmul(x, matmul(u.mT, u)) / 2
 
     def retract(self, x: Array, u: Array) -> Array:
-        return _q_factor(x + u)
+        return q_factor(x + u)
 
     def exp(self, x: Array, u: Array) -> Array:
         # Edelman, Arias and Smith (1998), section 2.2.2; the Q factor only removes rounding.
@@ -50,7 +51,7 @@ class Stiefel(EmbeddedManifold):
         generator = jnp.block([[spin, -matmul(u.mT, u)], [eye_like(spin), spin]])
         with jax.default_matmul_precision("highest"):
             flow, unspin = jax.scipy.linalg.expm(generator), jax.scipy.linalg.expm(-spin)
-        return _q_factor(matmul(jnp.concatenate([x, u], -1), flow[..., : x.shape[-1]], unspin))
+        return q_factor(matmul(jnp.concatenate([x, u], -1), flow[..., : x.shape[-1]], unspin))
 
     def dimension(self, shape: Shape) -> int:
         *batch, n, p = shape
@@ -58,10 +59,4 @@ class Stiefel(EmbeddedManifold):
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
         self.check_shape(shape, "the point")
-        return _q_factor(jax.random.normal(key, shape, dtype))
-
-
-def _q_factor(a: Array) -> Array:
-    """Q of the QR factorisation whose R has a positive diagonal, so that Q is continuous in a."""
-    q, r = jnp.linalg.qr(a)
-    return jnp.where(jnp.diagonal(r, axis1=-2, axis2=-1)[..., None, :] < 0, -q, q)
+        return q_factor(jax.random.normal(key, shape, dtype))

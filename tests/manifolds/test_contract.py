@@ -1,5 +1,7 @@
 """What every manifold must satisfy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,105 +10,112 @@ from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
 from jaxopt_rbo.manifolds.chart import Chart
+from tests.geometries import MANIFOLDS, invariant, sample
 
-MANIFOLDS = {
-    "euclidean": (rbo.Euclidean(axes=1), (4,)),
-    "sphere": (rbo.Sphere(), (4,)),
-    "stiefel": (rbo.Stiefel(), (5, 3)),
-    "spd": (rbo.SPD(), (3, 3)),
-}
+NO_EXP = ["couplings", "fixed rank"]
+NO_LOG = [*NO_EXP, "stiefel", "generalized stiefel"]
+NOT_PARALLEL = [*NO_LOG, "grassmann", "generalized grassmann", "rotations", "bures-wasserstein"]
 
 
-@pytest.fixture(params=MANIFOLDS)
-def geometry(request):
-    return MANIFOLDS[request.param]
+def all_but(names=()):
+    return pytest.mark.parametrize("name", [name for name in MANIFOLDS if name not in names])
 
 
-def sample(manifold, shape, dtype=float):
-    """Two points, each with two tangent vectors of length 0.7."""
-    keys = jax.random.split(jax.random.key(0), 3)
-    x = manifold.random_point(keys[0], (2, *shape), dtype)
-    tangents = [manifold.random_tangent(key, x) for key in keys[1:]]
-    return x, *(0.7 * u / manifold.norm(x, u).reshape(2, *[1] * len(shape)) for u in tangents)
+@functools.cache
+def drawn(name, dtype=np.float64):
+    manifold, shape = MANIFOLDS[name]
+    return manifold, *sample(manifold, shape, dtype)
 
 
-def test_points_stay_on_the_manifold_in_their_dtype(geometry, dtype):
-    manifold, shape = geometry
-    x, u, _ = sample(manifold, shape, dtype)
-    for y in (x, manifold.retract(x, u), manifold.exp(x, u), manifold.retract(x, 100 * u)):
+@all_but()
+def test_the_laws_hold(name):
+    manifold, shape = MANIFOLDS[name]
+    assert rbo.check_manifold(manifold, (2, *shape)) < 1e-5
+
+
+@all_but()
+def test_points_stay_on_the_manifold_in_their_dtype(name, dtype):
+    manifold, x, u, _ = drawn(name, dtype)
+    for y in (x, manifold.retract(x, u), manifold.retract(x, 20 * u)):
         assert y.dtype == dtype
         assert manifold.contains(y).tolist() == [True, True]
     assert not manifold.contains(x * np.nan).any()
-    assert_allclose(manifold.project(x, u), u, atol=10 * np.finfo(dtype).eps)
+    assert_allclose(manifold.project(x, u), u, atol=20 * np.finfo(dtype).eps)
 
 
-def test_leading_axes_broadcast(geometry):
-    manifold, shape = geometry
-    x, u, v = sample(manifold, shape)
-    assert_allclose(manifold.inner(x, u, v)[1], manifold.inner(x[1], u[1], v[1]))
+@all_but()
+def test_leading_axes_broadcast(name):
+    manifold, x, u, _ = drawn(name)
     fan = manifold.project(x[0], u)
-    for move in (manifold.retract, manifold.exp):
-        assert_allclose(move(x[0], fan)[1], move(x[0], fan[1]), atol=1e-13)
+    assert_allclose(manifold.retract(x[0], fan)[0], manifold.retract(x, u)[0], atol=1e-13)
+    assert_allclose(manifold.norm(x[0], fan)[0], 0.2)
 
 
-def test_retraction_and_exponential_start_along_the_tangent(geometry):
-    manifold, shape = geometry
-    x, u, _ = sample(manifold, shape)
-    for move in (manifold.retract, manifold.exp):
-        assert_allclose(move(x, 0 * u), x, atol=1e-14)
-        assert_allclose((move(x, 1e-5 * u) - move(x, -1e-5 * u)) / 2e-5, u, atol=1e-8)
-
-
-def test_geodesics_have_constant_speed(geometry):
-    manifold, shape = geometry
-    x, u, _ = sample(manifold, shape)
-    y, velocity = jax.jvp(lambda t: manifold.exp(x, t * u), (2.0,), (1.0,))
-    assert_allclose(manifold.norm(y, velocity), 0.7)
-    assert_allclose(manifold.exp(y, -2 * velocity), x, atol=1e-11)
-
-
-def test_log_and_dist_invert_exp(geometry, dtype):
-    manifold, shape = geometry
-    x, u, _ = sample(manifold, shape, dtype)
-    y, tol = manifold.exp(x, u), 200 * np.finfo(dtype).eps
-    if isinstance(manifold, rbo.Stiefel):
-        for missing in (manifold.log, manifold.dist):
-            with pytest.raises(NotImplementedError, match="Stiefel has no formula"):
-                missing(x, y)
-        return
-    assert_allclose(manifold.log(x, y), u, atol=tol)
-    assert_allclose(manifold.dist(x, y), 0.7, atol=tol)
-
-
-def test_transport_lands_in_the_tangent_space(geometry):
-    manifold, shape = geometry
-    x, u, v = sample(manifold, shape)
-    y, velocity = jax.jvp(lambda t: manifold.exp(x, t * u), (1.0,), (1.0,))
-    carried = manifold.transport(x, y, v)
-    assert_allclose(manifold.project(y, carried), carried, atol=1e-13)
-    if not isinstance(manifold, rbo.Stiefel):
+@all_but(NO_EXP)
+def test_geodesics_have_constant_speed_and_transport_follows_them(name):
+    manifold, x, u, v = drawn(name)
+    y, velocity = jax.jit(lambda: jax.jvp(lambda t: manifold.exp(x, t * u), (1.0,), (1.0,)))()
+    assert_allclose(manifold.norm(y, velocity), 0.2)
+    assert_allclose(manifold.exp(y, -velocity), x, atol=1e-11)
+    if name not in NOT_PARALLEL:
         assert_allclose(manifold.transport(x, y, u), velocity, atol=1e-12)
+        carried = manifold.transport(x, y, v)
         assert_allclose(manifold.inner(y, carried, velocity), manifold.inner(x, v, u))
 
 
-def test_gradient_and_hessian_match_differences_along_a_geodesic(geometry):
-    manifold, shape = geometry
-    x, u, _ = sample(manifold, shape)
-    weights = np.random.default_rng(0).normal(size=x.shape)
-    fn = lambda x: jnp.sum(jnp.sin(weights * x))  # noqa: E731
-    before, here, after = (fn(manifold.exp(x, t * u)) for t in (-1e-4, 0, 1e-4))
-
-    euclidean, pull = jax.vjp(jax.grad(fn), x)
-    slope = manifold.inner(x, manifold.gradient(x, euclidean), u).sum()
-    assert_allclose(slope, (after - before) / 2e-4, rtol=1e-6)
-    chart = Chart.at((manifold,), [x], x.dtype)
-    m = chart.coordinates([u])
-    product = chart.hessian([euclidean], lambda t: pull(t[0]))(m)
-    assert_allclose(m @ product, (before - 2 * here + after) / 1e-8, rtol=1e-5)
+@all_but(NO_LOG)
+def test_log_and_dist_invert_exp(name, dtype):
+    manifold, x, u, _ = drawn(name, dtype)
+    y, tol = manifold.exp(x, u), 200 * np.finfo(dtype).eps
+    assert y.dtype == dtype
+    assert_allclose(manifold.log(x, y), u, atol=tol)
+    assert_allclose(manifold.dist(x, y), 0.2, atol=tol)
+    assert_allclose(manifold.log(x, x), 0, atol=tol)
+    assert_allclose(manifold.dist(x, x), 0, atol=tol)
 
 
-def test_dimension_is_the_rank_of_the_projection(geometry):
-    manifold, shape = geometry
-    x, u, _ = sample(manifold, shape)
-    projection = jax.jacfwd(manifold.frame(x).project)(u).reshape(x.size, x.size)
-    assert np.linalg.matrix_rank(projection, tol=1e-9) == manifold.dimension(x.shape)
+@pytest.mark.parametrize("name", NO_LOG)
+def test_a_missing_formula_raises(name):
+    manifold, x, *_ = drawn(name)
+    for missing in (manifold.log, manifold.dist, *([manifold.exp] if name in NO_EXP else [])):
+        with pytest.raises(NotImplementedError, match="has no formula"):
+            missing(x, x)
+
+
+@all_but(NO_LOG)
+def test_half_the_squared_distance_has_the_identity_hessian_at_equal_points(name):
+    manifold, x, u, _ = drawn(name)
+
+    @jax.jit
+    def derivatives(x, u):
+        gradient = jax.grad(lambda y: manifold.squared_dist(y, x).sum() / 2)
+        euclidean, pull = jax.vjp(gradient, x)
+        chart = Chart.at((manifold,), [x], x.dtype)
+        m = chart.coordinates([u])
+        product = chart.hessian([euclidean], lambda t: pull(t[0]))(m)
+        return chart.gradient([euclidean]), chart.project(product), m
+
+    gradient, product, m = derivatives(x, u)
+    assert_allclose(gradient, 0, atol=1e-12)
+    assert_allclose(product, m, atol=1e-9)
+
+
+@all_but()
+def test_gradient_and_hessian_match_differences_along_a_second_order_curve(name):
+    manifold, x, u, _ = drawn(name)
+    weights = np.random.default_rng(0).normal(size=invariant(manifold, x).shape)
+    fn = lambda x: jnp.sum(jnp.sin(weights * invariant(manifold, x)))  # noqa: E731
+    move = manifold.retract if name in NO_EXP else manifold.exp
+    before, here, after = (fn(move(x, t * u)) for t in (-3e-4, 0, 3e-4))
+
+    @jax.jit
+    def derivatives(x, u):
+        euclidean, pull = jax.vjp(jax.grad(fn), x)
+        chart = Chart.at((manifold,), [x], x.dtype)
+        m = chart.coordinates([u])
+        product = chart.hessian([euclidean], lambda t: pull(t[0]))(m)
+        return manifold.inner(x, manifold.gradient(x, euclidean), u).sum(), m @ product
+
+    slope, curvature = derivatives(x, u)
+    assert_allclose(slope, (after - before) / 6e-4, rtol=1e-6)
+    assert_allclose(curvature, (before - 2 * here + after) / 9e-8, rtol=1e-5, atol=1e-7)

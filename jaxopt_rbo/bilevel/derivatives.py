@@ -1,0 +1,50 @@
+"""Derivatives of a bilevel solution: the implicit rule for x, over the implicit rule for y."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel.oracles import Oracles
+from jaxopt_rbo.descent.implicit import Found, freeze_manifolds, independent, minimiser, minimum
+from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.manifolds.chart import Leaves
+
+
+def with_implicit_derivatives(
+    oracles: Oracles, solution: Solution, sources: list[Array], has_aux: bool
+) -> Solution:
+    """A frozen solution, with x and y as leaves, made a function of the objectives' data.
+
+    Args:
+        oracles: the problem.
+        solution: what `run_frozen` returned.
+        sources: all that the run depended on.
+        has_aux: whether the upper objective has a second output.
+    """
+    upper, lower, trusted = oracles.upper, oracles.lower, solution.converged
+
+    def lower_value(given: PyTree, y: Leaves) -> Array:
+        return lower.finish(given[0], given[1], y)[0]
+
+    def respond(data: PyTree, x: Leaves) -> Leaves:
+        _, lower_data, found_y = data
+        # The certificate has probed the lower Hessian, and every product below would repeat that.
+        strict = found_y._replace(is_strict=True)
+        return minimiser((lower_data, lower.features(lower_data, x)), strict, fn=lower_value)
+
+    def upper_output(data: PyTree, x: Leaves) -> tuple[Array, PyTree]:
+        return upper.finish(data[0], upper.features(data[0], x), respond(data, x))
+
+    def reduced(data: PyTree, x: Leaves) -> Array:
+        """F, as far as its derivatives at the solution go."""
+        return upper_output(data, x)[0]
+
+    found_x = Found(solution.x, freeze_manifolds(oracles.x_layout.manifolds), trusted)
+    found_y = Found(solution.y, freeze_manifolds(oracles.y_layout.manifolds), trusted)
+    data = (upper.data, lower.data, found_y)
+    x = minimiser(data, found_x, fn=reduced)
+    value = minimum(data, x, solution.value, trusted, fn=reduced)
+    others = [a for a in sources if not any(a is b for b in upper.data + lower.data)]
+    aux = upper_output(data, x)[1] if has_aux else None
+    x, y, value, aux = independent((x, respond(data, x), value, aux), others, trusted)
+    return independent(solution, sources, jnp.bool_(False)).replace(x=x, y=y, value=value, aux=aux)

@@ -1,0 +1,84 @@
+"""The compiled programs behind `rbo.solve` and `rbo.hypergradient`."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
+from jaxopt_rbo.bilevel.hessian_solver import Work
+from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
+from jaxopt_rbo.bilevel.oracles import Oracles, Slice
+from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.bilevel.solver import BilevelSolver
+from jaxopt_rbo.descent.implicit import run_frozen, without_derivatives
+from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.linalg.preconditioner import Preconditioner
+from jaxopt_rbo.loop import driver
+from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.solution import Counts, Solution
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.layout import variables_of
+
+
+@eqx.filter_jit
+def run_solver(
+    problem: Bilevel,
+    x0: PyTree,
+    y0: PyTree,
+    args: tuple[Any, ...],
+    method: BilevelSolver,
+    limits: Limits,
+    has_aux: bool,
+    history_steps: int | None,
+) -> Solution:
+    oracles = Oracles(problem, x0, y0, args, has_aux)
+
+    def run() -> Solution:
+        memory = method.init((x0, y0)).memory
+        start = method.begin(oracles, variables_of(x0), variables_of(y0), memory)
+        tick = functools.partial(method.tick, oracles, limits.as_type(oracles.dtype))
+        end, history = driver.run(tick, start, history_steps)
+        estimate = end.estimate
+        return Solution.of(end.report, end.x.point, history).replace(
+            y=estimate.y.point,
+            # The correction sharpens a checked value, but can ruin one whose inner solves failed.
+            value=jnp.where(estimate.ok & estimate.probed, estimate.corrected, estimate.value),
+            grad_norm=norm(estimate.gradient),
+            lower_grad_norm=estimate.lower_norm,
+            linear_residual=estimate.linear_norm,
+            aux=estimate.aux,
+        )
+
+    solution = with_implicit_derivatives(oracles, *run_frozen(run), has_aux)
+    x, y = oracles.x_layout.rebuild(solution.x), oracles.y_layout.rebuild(solution.y)
+    return solution.replace(x=x, y=y)
+
+
+@eqx.filter_jit
+def exact_hypergradient(
+    problem: Bilevel, x: PyTree, y0: PyTree, args: tuple[Any, ...], cap: Array, has_aux: bool
+) -> tuple[PyTree, Array]:
+    """The gradient and a status, which is RUNNING if all went well."""
+    oracles = Oracles(problem, x, y0, args, has_aux)
+    x, y = variables_of(x), variables_of(y0)
+
+    def run() -> tuple[PyTree, Array]:
+        valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
+        chart, v = oracles.x_chart(x), jnp.zeros(sum(leaf.size for leaf in y), oracles.dtype)
+        demand = Demand(CERTIFY, relative=oracles.precision.eps**0.6, max_passes=cap)
+        work = Work(Preconditioner.identity(v.size, v.dtype), Counts.zero())
+        newton = Newton(Slice(oracles, chart), demand)
+        estimate, _ = newton.run(Estimate.blank(oracles, x, y, v), work, valid)
+        gradient = jnp.where(valid & estimate.ok, estimate.gradient, jnp.nan)
+        status = first_status((valid, estimate.status), otherwise=Status.INVALID_START)
+        return oracles.x_layout.tangent_tree(chart.tangent(gradient)), status
+
+    return without_derivatives(
+        run,
+        "rbo.hypergradient cannot be differentiated. For derivatives of F, write its lower level "
+        "with rbo.minimize, whose solution has them to any order.",
+    )

@@ -1,0 +1,163 @@
+"""Checks by finite differences, for an objective or a manifold of your own.
+
+Each raises `AssertionError` with what is wrong, or returns the relative error that it measured.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.objective import Objective, evaluate, linearize
+from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.loop.inputs import as_args
+from jaxopt_rbo.manifolds.base import Manifold, Shape
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.laws import violations
+from jaxopt_rbo.manifolds.layout import as_point, variables_of
+
+_LENGTHS = 3.0 ** -np.arange(1, 26)
+
+
+def check_gradient(
+    fn: Callable[..., Any],
+    x: PyTree,
+    args: PyTree = (),
+    *,
+    manifold: PyTree = None,
+    gradient: Callable[..., PyTree] | None = None,
+    key: Array | None = None,
+) -> float:
+    """Compare the Riemannian gradient of `fn(x, *args)` with differences of its values.
+
+    This finds a wrong custom rule, a stray `stop_gradient`, or an `eigh` at repeated eigenvalues.
+    The error may be 1e-5, or 1e-2 in float32.
+
+    Args:
+        fn: the objective.
+        x: where to check.
+        args: passed on to `fn`.
+        manifold: as for `rbo.minimize`.
+        gradient: a Euclidean gradient `gradient(x, *args)`, to check in place of JAX's.
+        key: draws the direction. The default is a fixed one.
+    """
+    objective, chart, direction = _setup(fn, x, args, manifold, key)
+    here = evaluate(objective, chart)
+    claimed = here.gradient
+    if gradient is not None:
+        euclidean = variables_of(as_point(gradient(as_point(x, "x"), *as_args(args)), "gradient"))
+        if [a.shape for a in euclidean] != [a.shape for a in chart.point]:
+            raise ValueError("gradient(x, *args) must return arrays shaped like x.")
+        claimed = chart.gradient(euclidean)
+
+    def error(step: Array) -> Array:
+        after, before = (objective(_curve(chart, m))[0] for m in (step, -step))
+        slope, measured = dot(claimed, step), (after - before) / 2
+        # The second difference gives a scale where the slope itself vanishes.
+        scale = jnp.abs(slope) + jnp.abs(measured) + jnp.abs(after - 2 * here.value + before)
+        return _relative(jnp.abs(slope - measured), scale)
+
+    return _verdict("gradient", "values", error, direction, objective)
+
+
+def check_hessian(
+    fn: Callable[..., Any],
+    x: PyTree,
+    args: PyTree = (),
+    *,
+    manifold: PyTree = None,
+    key: Array | None = None,
+) -> float:
+    """Compare a product with the Riemannian Hessian of `fn` with differences of its gradient.
+
+    `rbo.trust_region`, the lower level of a bilevel problem and derivatives of `sol.x` rely on such
+    products. The arguments and the bounds are those of `check_gradient`.
+    """
+    objective, chart, direction = _setup(fn, x, args, manifold, key)
+    _, hessian = linearize(objective, chart)
+    gradient = jax.grad(lambda point: objective(point)[0])
+
+    def error(step: Array) -> Array:
+        here, after, before = (gradient(_curve(chart, m)) for m in (0 * step, step, -step))
+        change = jax.tree.map(lambda a, b: (a - b) / 2, after, before)
+        claimed = chart.project(hessian(step))
+        measured = chart.project(chart.hessian(here, lambda _: change)(step))
+        second = chart.gradient(jax.tree.map(lambda a, b, c: a - 2 * b + c, after, here, before))
+        return _relative(norm(claimed - measured), norm(claimed) + norm(measured) + norm(second))
+
+    return _verdict("Hessian", "gradients", error, direction, objective)
+
+
+def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None) -> float:
+    """Test a manifold against the laws that the solvers rely on, in float64, to 1e-5.
+
+    The laws cover the projection, the retraction, the frame, `bend`, the dimension, `transport`,
+    and `exp`, `log` and `dist` where they exist. The retraction need not be differentiable by JAX.
+
+    Args:
+        manifold: an instance.
+        shape: that of the random point to test at. Keep it small, and give it a leading axis to
+            test broadcasting too.
+        key: draws the point and the directions. The default is a fixed one.
+    """
+    if not isinstance(manifold, Manifold):
+        raise TypeError(f"manifold must be an instance of rbo.Manifold, got {manifold!r}.")
+    manifold.check_shape(tuple(shape), "shape")
+    with jax.enable_x64(True):
+        measured = eqx.filter_jit(violations)(manifold, tuple(shape), _or_fixed(key))
+        errors = {law: float(error) for law, error in measured.items()}
+    if broken := [f"{law} (error {e:.1e})" for law, e in errors.items() if not e <= 1e-5]:
+        raise AssertionError(f"{type(manifold).__name__} breaks: " + "; ".join(broken) + ".")
+    return max(errors.values())
+
+
+def _or_fixed(key: Array | None) -> Array:
+    return jax.random.key(0) if key is None else key
+
+
+def _setup(
+    fn: Callable[..., Any], x: PyTree, args: PyTree, manifold: PyTree, key: Array | None
+) -> tuple[Objective, Chart, Array]:
+    """The objective, the chart at x, and a random direction as long as the point."""
+    x = as_point(x, "x")
+    objective = Objective(fn, x, manifold, as_args(args))
+    objective.layout.require(variables_of(x))
+    chart = objective.chart(variables_of(x))
+    extent = chart.extent()
+    direction = chart.project(jax.random.normal(_or_fixed(key), extent.shape, extent.dtype))
+    size = jnp.where(norm(extent) > 0, norm(extent), 1)
+    return objective, chart, size * divide(direction, norm(direction))
+
+
+def _curve(chart: Chart, m: Array) -> Leaves:
+    pairs = zip(chart.frames, chart.parts(m), strict=True)
+    return [frame.point + frame.tangent(part) + frame.bend(part) for frame, part in pairs]
+
+
+def _relative(error: Array, scale: Array) -> Array:
+    """NaN, for no evidence, where rounding has left nothing to compare."""
+    return jnp.where(scale == 0, jnp.nan, jnp.where(jnp.isfinite(error), error / scale, jnp.inf))
+
+
+def _verdict(
+    what: str, source: str, error: Callable[[Array], Array], direction: Array, objective: Objective
+) -> float:
+    lengths = jnp.asarray(_LENGTHS, direction.dtype)
+    errors = np.asarray(jax.lax.map(lambda length: error(length * direction), lengths))
+    if np.isnan(errors).all():
+        return 0.0
+    # Two lengths in a row must agree, since the error at one can cross zero by chance.
+    best = np.nan_to_num(np.maximum(errors[1:], errors[:-1]), nan=np.inf, posinf=np.inf).min()
+    if best == np.inf:
+        raise AssertionError(f"The objective or its {what} is NaN or infinite at x.")
+    if best > (1e-5 if objective.precision.eps < 1e-10 else 1e-2):
+        raise AssertionError(
+            f"The {what} differs from finite differences of the {source} by {best:.1e}, relative "
+            "to its size, at the best step length. If this is float32, confirm it in float64."
+        )
+    return float(best)

@@ -1,0 +1,171 @@
+"""Derivatives of a minimiser and of a minimum, by the implicit function theorem.
+
+Each rule takes a solution that has been found already, and calls itself for the point at which it
+works. So its own derivative, and with it every higher one, is right too. A derivative that cannot
+be trusted is NaN. That NaN is made inside a linear solve, and only for a right-hand side that is
+not zero: a `where` would give zero in reverse mode, and a product would spoil masked lanes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.objective import linearize
+from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
+from jaxopt_rbo.linalg.dense import dot, noise
+from jaxopt_rbo.manifolds.base import Manifold
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+
+Parametric = Callable[[PyTree, Leaves], Array]
+"""An objective of (data, x). It must not close over traced values."""
+
+
+class Found(NamedTuple):
+    """A point that a solver returned. Nothing in it carries derivatives."""
+
+    point: Leaves
+    manifolds: tuple[Manifold, ...]
+    trusted: Array
+    is_strict: bool = False
+    """Whether the Hessian is already known to be positive definite."""
+
+
+@eqx.filter_custom_jvp
+def minimiser(data: PyTree, found: Found, *, fn: Parametric) -> Leaves:
+    """`found.point`, as a function of the data."""
+    return found.point
+
+
+@minimiser.def_jvp
+def _minimiser_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Leaves, Leaves]:
+    data, found = primals
+    x = minimiser(data, found, fn=fn)
+    chart = Chart.at(found.manifolds, x, jnp.result_type(*x))
+    _, hessian = linearize(lambda x: (fn(data, x), None), chart)
+    shift = _along(lambda data: jax.grad(fn, 1)(data, x), data, tangents[0])
+
+    def operator(m: Array) -> Array:
+        # The identity on the null space of the projection, which turns as the point moves.
+        tangential = chart.project(m)
+        return chart.project(hessian(tangential)) + (m - tangential)
+
+    solve = functools.partial(_solve, hessian, chart.project, found)
+    step = jax.lax.custom_linear_solve(operator, -chart.gradient(shift), solve, symmetric=True)
+    return x, chart.tangent(chart.project(step))
+
+
+@eqx.filter_custom_jvp
+def minimum(data: PyTree, x: Leaves, value: Array, trusted: Array, *, fn: Parametric) -> Array:
+    """`value`, as a function of the data, given the differentiable minimiser x.
+
+    Its first derivative needs no Hessian, so it exists also where minimisers are not isolated.
+    """
+    return value
+
+
+@minimum.def_jvp
+def _minimum_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Array, Array]:
+    data, x, value, trusted = primals
+    change = _along(lambda data: fn(data, x), data, tangents[0])
+    return minimum(*primals, fn=fn), _unless(trusted, change.astype(value.dtype), keep=1)
+
+
+def run_frozen(run: Callable[[], PyTree]) -> tuple[PyTree, list[Array]]:
+    """The result of `run()` with no derivatives, and the float values that it closed over."""
+    traced, shapes, static = eqx.filter_make_jaxpr(run)()
+    constants = jax.lax.stop_gradient(list(traced.consts))
+    leaves = core.jaxpr_as_fun(core.ClosedJaxpr(traced.jaxpr, constants))()
+    result = eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), leaves), static)
+    return result, [a for a in traced.consts if eqx.is_inexact_array(a)]
+
+
+def independent(tree: PyTree, sources: PyTree, trusted: Array) -> PyTree:
+    """`tree`, whose dependence on `sources` was cut. If not `trusted`, that derivative is NaN."""
+    sources = [a for a in jax.tree.leaves(sources) if eqx.is_inexact_array(a)]
+    floats, rest = eqx.partition(tree, eqx.is_inexact_array)
+    return eqx.combine(_independent(floats, sources, trusted), rest) if sources else tree
+
+
+@eqx.filter_custom_jvp
+def _independent(tree: PyTree, sources: list[Array], trusted: Array) -> PyTree:
+    return tree
+
+
+@_independent.def_jvp
+def _independent_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+    (tree, _, trusted), (changes, moves, _) = primals, tangents
+    # Random weights, so that the entries of a tangent do not cancel.
+    sums = [dot(noise(t.size, t.dtype), t.ravel()) for t in jax.tree.leaves(moves)]
+
+    def spoil(leaf: Array, change: Array | None) -> Array:
+        change = jnp.zeros_like(leaf) if change is None else change
+        if not sums:
+            return change
+        total = jnp.broadcast_to(sum(s.astype(leaf.dtype) for s in sums), leaf.shape)
+        return change + _unless(trusted, total, keep=0)
+
+    return _independent(*primals), jax.tree.map(spoil, tree, changes)
+
+
+def freeze_manifolds(manifolds: tuple[Manifold, ...]) -> tuple[Manifold, ...]:
+    """The manifolds; differentiating their settings raises, since the rules hold them still."""
+    return _refusing(
+        manifolds,
+        "A solution cannot be differentiated in the settings of its manifold. If they do not "
+        "change the set of points, wrap them in jax.lax.stop_gradient; otherwise move them "
+        "into the objective by a change of variables.",
+    )
+
+
+def without_derivatives(run: Callable[[], PyTree], message: str) -> PyTree:
+    """`run()`; differentiating it raises, where its loops would give a plausible wrong number."""
+    result, sources = run_frozen(run)
+    return independent(result, _refusing(sources, message), jnp.bool_(False))
+
+
+def _refusing(tree: PyTree, message: str) -> PyTree:
+    @jax.custom_jvp
+    def identity(arrays: PyTree) -> PyTree:
+        return arrays
+
+    @identity.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise NotImplementedError(message)
+
+    arrays, rest = eqx.partition(tree, eqx.is_inexact_array)
+    return eqx.combine(identity(arrays), rest) if jax.tree.leaves(arrays) else tree
+
+
+def _along(fn: Callable[[PyTree], PyTree], data: PyTree, tangents: PyTree) -> PyTree:
+    """The derivative of `fn` along tangents that are None where the data does not move."""
+    moving, fixed = eqx.partition(
+        data, jax.tree.map(lambda _, tangent: tangent is not None, data, tangents)
+    )
+    return jax.jvp(lambda moving: fn(eqx.combine(moving, fixed)), (moving,), (tangents,))[1]
+
+
+def _unless(trusted: Array, tangent: Array, keep: int) -> Array:
+    """`keep * tangent` if trusted; otherwise NaN wherever the tangent is not zero."""
+
+    def solve(_: Any, b: Array) -> Array:
+        return jnp.where(trusted | (b == 0), b if keep else jnp.zeros_like(b), jnp.nan)
+
+    return jax.lax.custom_linear_solve(lambda b: b, tangent, solve, symmetric=True)
+
+
+def _solve(hessian: Operator, project: Operator, found: Found, _: Any, b: Array) -> Array:
+    eps = float(jnp.finfo(b.dtype).eps)
+    cap = jnp.where(found.trusted, min(50 * b.size + 100, 50_000), 0)
+    solve = functools.partial(cg, hessian, max_steps=cap, project=project)
+    result = solve(b, rtol=eps**0.75, verify=eps ** (1 / 3))
+    ok = found.trusted & (result.flag == CGFlag.SOLVED)
+    if not found.is_strict:
+        ok &= probe(solve, b.size, b.dtype).flag == CGFlag.SOLVED
+    return jnp.where(ok, result.x + (b - project(b)), jnp.where(jnp.all(b == 0), 0, jnp.nan))

@@ -1,0 +1,176 @@
+"""What every single-level method shares: its state, its verdict and its optax interface."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.descent.stopping import Precision, Progress
+from jaxopt_rbo.loop.driver import Limits, Report, run_to_step
+from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.solution import MinimizeCounts, SolverState
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.tracing import bind_keywords
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.layout import variables_of
+
+
+class Run(NamedTuple):
+    """A method's state inside the driver."""
+
+    report: Report
+    x: Chart
+    gradient: Array
+    direction: Array
+    """What the next tick steps along."""
+    progress: Progress
+    first_size: Array
+    memory: PyTree
+    """What the method carries from one step to the next."""
+
+
+class Method(eqx.Module):
+    """A way to minimise, one evaluation a tick."""
+
+    @abc.abstractmethod
+    def first_memory(self, objective: Objective, x: Chart) -> PyTree:
+        """The memory before any step."""
+
+    @abc.abstractmethod
+    def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
+        """Advance a run, and give it a final status once it has one."""
+
+    def begin(self, objective: Objective, x: Leaves, memory: PyTree = None) -> Run:
+        valid, chart = objective.layout.contains(x), objective.chart(x)
+        status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
+        zero, size = jnp.zeros_like(chart.extent()), objective.precision.size(chart.extent())
+        return Run(
+            Report.start(status, MinimizeCounts.zero(), objective.blank_aux(), objective.dtype),
+            chart,
+            zero,
+            zero,
+            Progress.start(objective.dtype),
+            jnp.maximum(size, 1),
+            self.first_memory(objective, chart) if memory is None else memory,
+        )
+
+
+def judge(
+    run: Run, remaining: Array, moved: Array, obstacle: Array, limits: Limits, precision: Precision
+) -> Run:
+    """The run with its verdict.
+
+    Args:
+        run: the state after a tick.
+        remaining: the method's estimate of the way to the minimum.
+        moved: whether the tick made a step.
+        obstacle: why the method cannot go on, or RUNNING.
+        limits: the tolerance and the cap.
+        precision: that of the objective.
+    """
+    report, progress, extent = run.report, run.progress, run.x.extent()
+    value, grad_norm, stuck = report.value, report.grad_norm, obstacle == Status.STALLED
+    tol = limits.tol
+    if tol is None:
+        progress, tol = progress.default_tol(
+            value, run.gradient, remaining, extent, moved, stuck, precision
+        )
+    growth = precision.size(extent) / run.first_size
+    status = first_status(
+        (~(jnp.isfinite(value) & jnp.isfinite(grad_norm)), Status.NON_FINITE),
+        (progress.ran_away(value, growth, precision), Status.DIVERGED),
+        (grad_norm <= tol, Status.CONVERGED),
+        (obstacle != Status.RUNNING, obstacle),
+        (report.steps >= limits.max_steps, Status.MAX_STEPS),
+        otherwise=Status.RUNNING,
+    )
+    return run._replace(report=report._replace(status=status), progress=progress)
+
+
+class MonitoredMethod(Method):
+    """A method that evaluates trial points of its own, and so can tell when it is stuck.
+
+    As an optax transformation it takes the objective as `value_fn`.
+    """
+
+    manifold: PyTree = eqx.field(default=None, kw_only=True)
+    """For `update`; `rbo.riemannian` sets it."""
+
+    patience: ClassVar[int]
+    """The steps that may pass with no record of the value or the gradient norm."""
+
+    @abc.abstractmethod
+    def empty_memory(self, size: int, dtype: jnp.dtype) -> PyTree:
+        """The memory before any step, for this many coordinates."""
+
+    def first_memory(self, objective: Objective, x: Chart) -> PyTree:
+        return self.empty_memory(sum(leaf.size for leaf in x.point), objective.dtype)
+
+    def conclude(
+        self,
+        run: Run,
+        remaining: Array,
+        moved: Array,
+        cornered: Array,
+        limits: Limits,
+        precision: Precision,
+    ) -> Run:
+        """`judge`, for a run that is `cornered` if no trial would do."""
+        idle = run.progress.idle >= jnp.maximum(self.patience, run.report.steps // 4)
+        obstacle = first_status((cornered | idle, Status.STALLED), otherwise=Status.RUNNING)
+        run = judge(run, remaining, moved, obstacle, limits, precision)
+        report = run.report
+        steep = run.progress.is_steep(report.value, report.grad_norm, precision)
+        rounded = (report.status == Status.STALLED) & ~steep
+        status = first_status((rounded, Status.PRECISION_LIMIT), otherwise=report.status)
+        return run._replace(report=report._replace(status=status))
+
+    def init(self, params: PyTree) -> SolverState:
+        x = variables_of(as_params(params, "params"))
+        dtype = jnp.result_type(*x)
+        memory = self.empty_memory(sum(leaf.size for leaf in x), dtype), Progress.start(dtype)
+        return SolverState.start(MinimizeCounts.zero(), memory, dtype)
+
+    def update(
+        self,
+        updates: PyTree,
+        state: SolverState,
+        params: PyTree = None,
+        *,
+        value_fn: Callable[..., Any] | None = None,
+        args: PyTree = (),
+        has_aux: bool = False,
+        **extra_args: Any,
+    ) -> tuple[PyTree, SolverState]:
+        """The displacement of one step. The incoming `updates` are not read."""
+        if params is None or value_fn is None:
+            raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
+        fn = bind_keywords(value_fn, extra_args)
+        return _update(self, state, as_params(params, "params"), fn, as_args(args), has_aux)
+
+
+@eqx.filter_jit
+def _update(
+    method: MonitoredMethod,
+    state: SolverState,
+    x: PyTree,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    has_aux: bool,
+) -> tuple[PyTree, SolverState]:
+    objective = Objective(fn, x, method.manifold, args, has_aux, name="value_fn")
+    memory, progress = state.memory
+    # The arguments may have changed since the last update, so its records say nothing.
+    run = method.begin(objective, variables_of(x), memory)
+    run = run._replace(progress=progress.forget_records()._replace(calm=jnp.int32(0)))
+    tick = functools.partial(method.tick, objective, Limits(jnp.zeros(()), jnp.int32(2)))
+    end = run_to_step(tick, run, 1)
+    moves = jax.tree.map(jnp.subtract, end.x.point, variables_of(x))
+    return objective.layout.tangent_tree(moves), state.after(end.report, (end.memory, end.progress))

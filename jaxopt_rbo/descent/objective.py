@@ -1,0 +1,106 @@
+"""An objective's value, gradient and Hessian products, in chart coordinates."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.loop.batches import Batches, Stacked
+from jaxopt_rbo.loop.staging import Staged, stage
+from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.layout import Layout, variables_of
+
+Function = Callable[[Leaves], tuple[Array, PyTree]]
+
+
+class Evaluation(NamedTuple):
+    value: Array
+    aux: PyTree
+    gradient: Array
+
+
+def evaluate(fn: Function, x: Chart) -> Evaluation:
+    (value, aux), euclidean = jax.value_and_grad(fn, has_aux=True)(x.point)
+    # A second projection removes what rounding leaves of a large normal part.
+    return Evaluation(value, aux, x.project(x.gradient(euclidean)))
+
+
+def linearize(fn: Function, x: Chart) -> tuple[Evaluation, Operator]:
+    """The evaluation, and Hessian products whose results still need projecting."""
+
+    def gradient(point: Leaves) -> tuple[Leaves, tuple[Array, PyTree]]:
+        output, euclidean = jax.value_and_grad(fn, has_aux=True)(point)
+        return euclidean, output
+
+    # Pulling back the gradient also works through a `custom_vjp`.
+    euclidean, pull, output = jax.vjp(gradient, x.point, has_aux=True)
+    value, aux = output
+    hessian = x.hessian(euclidean, lambda u: pull(u)[0])
+    return Evaluation(value, aux, x.project(x.gradient(euclidean))), hessian
+
+
+class Objective:
+    """A function bound to its arguments and to the shapes of its variables.
+
+    Attributes:
+        whole: the function, or its mean over stacked batches; None if batches are sampled.
+        part: the function on one step's batch; None without batches.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        x: PyTree,
+        manifold: PyTree,
+        args: tuple[Any, ...],
+        has_aux: bool = False,
+        batches: Batches | None = None,
+        name: str = "fn",
+    ) -> None:
+        check_signature(fn, name, ("x",) if batches is None else ("x", "batch"), len(args))
+        self.layout, self.batches, x = Layout.of(x, manifold, "x"), batches, variables_of(x)
+        self.dtype = jnp.result_type(*x)
+        dtypes = [leaf.dtype for leaf in x]
+
+        def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
+            value, aux = check_output(fn(self.layout.rebuild(x), *batch, *args), name, has_aux)
+            dtypes.append(value.dtype)
+            if isinstance(batches, Stacked):
+                aux = jax.tree.map(lambda a: 1.0 * jnp.asarray(a), aux)  # It will be averaged.
+            return value.astype(self.dtype), aux
+
+        self.whole: Staged | None = None
+        self.part: Staged | None = None
+        with full_precision():
+            if batches is None:
+                self.whole = stage(lambda _, x: call(x), [], x)
+            else:
+                self.part = stage(lambda t, x: call(x, batches.at(t[0])), [jnp.int32(0)], x)
+            if isinstance(batches, Stacked):
+                self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
+        self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
+
+    def chart(self, x: Leaves) -> Chart:
+        return Chart.at(self.layout.manifolds, x, self.dtype)
+
+    def __call__(self, x: Leaves) -> tuple[Array, PyTree]:
+        assert self.whole is not None
+        return self.whole.finish(self.whole.data, [], x)
+
+    def at_step(self, step: Array) -> Function:
+        """The function that a stochastic rule sees at this step."""
+        if (part := self.part) is None:
+            return self
+        batch = part.features(part.data, [step])
+        return lambda x: part.finish(part.data, batch, x)
+
+    def blank_aux(self) -> PyTree:
+        staged = self.whole or self.part
+        assert staged is not None
+        return staged.zeros()[1]

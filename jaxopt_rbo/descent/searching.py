@@ -1,0 +1,103 @@
+"""Line-search methods: a heading, and the Wolfe search along it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_rbo.descent.headings import Heading, QuasiNewton
+from jaxopt_rbo.descent.lbfgs import Pairs
+from jaxopt_rbo.descent.line_search import LineSearch
+from jaxopt_rbo.descent.method import MonitoredMethod, Run
+from jaxopt_rbo.descent.objective import Objective, evaluate
+from jaxopt_rbo.linalg.dense import dot, norm
+from jaxopt_rbo.loop.driver import Limits, select
+
+_MAX_TRIALS = 60
+_LONGEST = 4.0**8
+
+
+class _Memory(NamedTuple):
+    pairs: Pairs
+    recent: Array
+    """The last few values."""
+    search: LineSearch
+
+
+class Searching(MonitoredMethod):
+    """See `lbfgs`, `conjugate_gradient`, `barzilai_borwein` and `gradient_descent`."""
+
+    heading: Heading
+
+    patience = 50
+
+    def empty_memory(self, size: int, dtype: jnp.dtype) -> _Memory:
+        return _Memory(
+            Pairs.empty(self.heading.memory_size(size), size, dtype),
+            jnp.full(self.heading.window, -jnp.inf, dtype),
+            LineSearch.start(jnp.ones((), dtype)),
+        )
+
+    def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
+        """Evaluate one trial. A search that fails starts again without pairs, and then gives up."""
+        precision, base, (pairs, recent, search) = objective.precision, run.report, run.memory
+        first, step_size = base.steps < 0, search.step_size
+        step = step_size * run.direction
+        x = run.x.moved_to(run.x.move(step))
+        trial = evaluate(objective, x)
+        grad_norm, seen = norm(trial.gradient), run.x.mirror(step, trial.gradient)
+        relative = step_size * precision.relative(run.direction, run.x.extent())
+
+        finite = jnp.isfinite(trial.value) & jnp.isfinite(grad_norm)
+        # A non-monotone search never lengthens a step, unless it showed no curvature to learn from.
+        slope, end_slope = dot(run.gradient, run.direction), dot(seen, run.direction)
+        lengthens = (len(recent) == 1) | (end_slope <= slope)
+        accepted, search = search.judge(
+            (base.value, slope),
+            (jnp.where(finite, trial.value, jnp.nan), end_slope),
+            noise=precision.search_noise(base.value, relative),
+            longest=jnp.where(lengthens, _LONGEST, 0).astype(step.dtype),
+            flatness=self.heading.flatness,
+            allowance=jnp.max(recent) - base.value if len(recent) > 1 else 0.0,
+        )
+        moved = ~first & accepted
+        taken = moved | first
+        vanished = (relative <= precision.eps) & (search.low == 0)
+        failed = ~taken & ((search.trials >= _MAX_TRIALS) | vanished)
+
+        change, progress = seen - run.gradient, run.progress
+        if limits.tol is None:
+            local = moved | (~first & finite & (relative <= 10 * precision.step))
+            progress = progress.bend(step, relative, change, local, precision)
+        pair = (run.x.mirror(step, vector) for vector in (step, change))
+        cornered = failed & (pairs.pushed == 0)
+        # After a very long step, the old pairs' scale is of no use either.
+        outgrown = moved & (step_size >= _LONGEST)
+        pairs = pairs._replace(scale=jnp.where(outgrown, 0, pairs.scale))
+        pairs = pairs.forget(failed | outgrown).push(*pair, moved)
+
+        report = base._replace(counts=base.counts.plus(gradients=1))
+        there = report._replace(
+            steps=base.steps + 1, value=trial.value, grad_norm=grad_norm, aux=trial.aux
+        )
+        visited = progress.visit(trial.value, grad_norm, precision)
+        report, x, gradient, progress, recent = select(
+            taken,
+            (there, x, trial.gradient, visited, jnp.append(recent[1:], trial.value)),
+            (report, run.x, run.gradient, progress, recent),
+        )
+
+        length = jnp.maximum(precision.size(x.extent()), 1)
+
+        def restart() -> tuple[Array, LineSearch]:
+            direction = x.project(self.heading.direction(pairs, gradient, length))
+            return direction, LineSearch.start(jnp.ones_like(length))
+
+        direction, search = jax.lax.cond(taken | failed, restart, lambda: (run.direction, search))
+        memory = _Memory(pairs, recent, search)
+        run = Run(report, x, gradient, direction, progress, run.first_size, memory)
+        if limits.tol is None and not isinstance(self.heading, QuasiNewton):
+            # A gradient step says little of the way along a valley; a few pairs together do.
+            direction = pairs.direction(gradient, length)
+        return self.conclude(run, direction, moved, cornered, limits, precision)
