@@ -16,9 +16,9 @@ def spread(mean: Array, matrices: Array, weights: Array) -> Array:
     return weights @ SPD.squared_dist(mean, matrices) / 2
 
 
-def karcher_mean(matrices: Array, weights: Array) -> Array:
+def karcher_mean(matrices: Array, weights: Array, tol: float | None = None) -> Array:
     start = jnp.tensordot(weights, matrices, 1)
-    return rbo.minimize(spread, start, (matrices, weights), manifold=SPD).x
+    return rbo.minimize(spread, start, (matrices, weights), manifold=SPD, tol=tol).x
 
 
 def make_matrices(count: int, size: int, seed: int = 0) -> NDArray:

@@ -28,6 +28,7 @@ from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 
 _MINIMIZE_STEPS = 10_000
+_DEFAULT_SOLVER, _DEFAULT_BILEVEL_SOLVER = lbfgs(), implicit_lbfgs()
 
 
 def minimize(
@@ -78,7 +79,7 @@ def minimize(
     x0, batches = as_point(x0, "x0"), as_batches(batches, key)
     sampled = isinstance(batches, Sampled)
     if solver is None:
-        solver = dog() if sampled else lbfgs()
+        solver = dog() if sampled else _DEFAULT_SOLVER
     method, manifold = _descent_of(solver, manifold)
     if (sampled or unroll) and not isinstance(method, Stepping):
         raise TypeError(
@@ -133,7 +134,7 @@ def solve(
         ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
     """
     _check_problem(problem)
-    method = _method_of(implicit_lbfgs() if solver is None else solver)
+    method = _method_of(_DEFAULT_BILEVEL_SOLVER if solver is None else solver)
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     max_steps = method.default_max_steps if max_steps is None else max_steps
     limits, rows = _limits(tol, max_steps), _length(max_steps, history, "history")

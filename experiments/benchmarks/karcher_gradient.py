@@ -1,8 +1,9 @@
 """The gradient of a loss through a Karcher mean, beside Optimistix's implicit adjoint.
 
 Both minimise the same function from the same start, in float64. The peer, which has no manifolds,
-works on a Cholesky factor with a logarithmic diagonal. It gets the fastest solver and tolerance
-whose gradient is right to 1e-5; we run at the defaults, and must be as right.
+works on a Cholesky factor with a logarithmic diagonal. It gets the fastest solver, tolerances and
+form of the objective whose gradient is right to 1e-5. We run at the defaults, and with the loosest
+`tol` that is as right.
 """
 
 import functools
@@ -23,18 +24,29 @@ from experiments.benchmarks.jax_peers import definite
 from experiments.benchmarks.measure import fastest
 
 ACCURACY = 1e-5
+TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
 Mean = Callable[..., Array]
 
 
-def _free_spread(free: Array, args: tuple[Array, Array]) -> Array:
+def plain_spread(mean: Array, matrices: Array, weights: Array) -> Array:
+    """`spread` as one writes it without this library."""
+    inverse = jnp.linalg.inv(jnp.linalg.cholesky(mean))
+    return (
+        weights @ jnp.sum(jnp.log(jnp.linalg.eigvalsh(inverse @ matrices @ inverse.T)) ** 2, -1) / 2
+    )
+
+
+def _free_spread(fn: Mean, free: Array, args: tuple[Array, Array]) -> Array:
     # The unused upper triangle gets a penalty, so that the Hessian is not singular.
-    return spread(definite(free), *args) + jnp.sum(jnp.triu(free, 1) ** 2)
+    return fn(definite(free), *args) + jnp.sum(jnp.triu(free, 1) ** 2)
 
 
-def peer_mean(solver: Any, matrices: Array, weights: Array, tol: float, linear: float) -> Array:
+def peer_mean(
+    solver: Any, fn: Mean, matrices: Array, weights: Array, tol: float, linear: float
+) -> Array:
     factor = jnp.linalg.cholesky(jnp.tensordot(weights, matrices, 1))
     solution = optimistix.minimise(
-        _free_spread,
+        functools.partial(_free_spread, fn),
         solver(rtol=tol, atol=tol),
         jnp.tril(factor, -1) + jnp.diag(jnp.log(jnp.diagonal(factor))),
         (matrices, weights),
@@ -70,22 +82,33 @@ def measure(count: int, size: int) -> list[str]:
     gradient, first = report.timed(ours)
     if not is_right(gradient):
         raise RuntimeError("Our gradient is not accurate enough.")
-    later, found = fastest(ours), []
-    for solver in (optimistix.LBFGS, optimistix.BFGS, optimistix.NonlinearCG):
-        peer = gradient_of(functools.partial(peer_mean, solver))
+    loose = gradient_of(karcher_mean)
+    tol = next(tol for tol in TOLERANCES if is_right(loose(*inputs, tol)))
+    later, tuned, found = fastest(ours), fastest(functools.partial(loose, *inputs, tol)), []
+    solvers = optimistix.LBFGS, optimistix.BFGS, optimistix.NonlinearCG
+    for solver, fn in itertools.product(solvers, (spread, plain_spread)):
+        peer = gradient_of(functools.partial(peer_mean, solver, fn))
         compiled = report.timed(functools.partial(peer, *inputs, 1e-3, 1e-3))[1]
-        for tols in itertools.product((1e-3, 1e-4, 1e-5, 1e-6, 1e-7), (1e-4, 1e-5, 1e-6)):
+        for tols in itertools.product(TOLERANCES, (1e-4, 1e-5, 1e-6)):
             if is_right(peer(*inputs, *tols)):
                 found.append((fastest(functools.partial(peer, *inputs, *tols), 3), compiled))
     best, compiled = min(found)
-    times = [f"{1e3 * seconds:.1f}" for seconds in (later, best, first, compiled)]
-    return [f"{count} of {size} x {size}", *times, f"{best / later:.1f}"]
+    times = [f"{1e3 * seconds:.1f}" for seconds in (later, tuned, best, first, compiled)]
+    return [f"{count} of {size} x {size}", *times, f"{best / tuned:.1f}"]
 
 
 def main(seeds: int) -> None:
     jax.config.update("jax_enable_x64", True)
     report.print_table(
         "Gradient through a Karcher mean",
-        ["matrices", "ms", "Optimistix ms", "first call ms", "its first call ms", "ratio"],
+        [
+            "matrices",
+            "default ms",
+            "ms",
+            "Optimistix ms",
+            "first call ms",
+            "its first call ms",
+            "ratio",
+        ],
         [measure(10, 5), measure(20, 30)],
     )

@@ -19,9 +19,10 @@ from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.stopping import Progress
+from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop.driver import Limits, select, when
+from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Report
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves

@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.oracles import Slice
+from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGResult, Operator, cg, probe
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop.driver import when
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import variables_of

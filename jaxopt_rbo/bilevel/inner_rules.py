@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg
 from jaxopt_rbo.linalg.dense import divide, dot, norm
-from jaxopt_rbo.loop.driver import when
 from jaxopt_rbo.manifolds.chart import Chart
 
 _LOOSEST_TOL = 0.01

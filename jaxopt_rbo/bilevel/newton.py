@@ -15,9 +15,9 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.hessian_solver import HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.descent.damped_step import DampedStep, Sample
+from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult
 from jaxopt_rbo.linalg.dense import dot, norm
-from jaxopt_rbo.loop.driver import when
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.problem import Bilevel
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
@@ -97,15 +98,18 @@ class Slice:
             return part.finish(part.data, eqx.combine(features, self._indices[0]), y)
 
         differentiate = jax.value_and_grad(value, argnums=(0, 1), has_aux=True)
-        (f, aux), (in_features, in_y) = differentiate(self._features[0], y.point)
+        (f, aux), (in_features, in_y) = with_quick_products(
+            differentiate, self._features[0], y.point
+        )
         return Upper(f, aux, y.gradient(in_y), in_features)
 
     def lower(self, y: Chart) -> Lower:
         # One pullback of the gradient gives both second derivatives, also through a `custom_vjp`.
-        euclidean, pull, value = jax.vjp(
-            self._lower_gradient, self._features[1], y.point, has_aux=True
-        )
-        hessian = y.hessian(euclidean, lambda u: pull(u)[1])
+        def linearize(features: Leaves, y: Leaves) -> tuple[Leaves, Callable[..., Any], Array]:
+            return jax.vjp(self._lower_gradient, features, y, has_aux=True)
+
+        euclidean, pull, value = with_quick_products(linearize, self._features[1], y.point)
+        hessian = y.hessian(euclidean, lambda u: with_quick_products(lambda u: pull(u)[1], u))
         return Lower(value, y.gradient(euclidean), hessian, lambda v: pull(y.tangent(v))[0])
 
     def hypergradient(self, upper: Upper, lower: Lower, v: Array) -> Array:

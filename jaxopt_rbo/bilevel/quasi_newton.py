@@ -15,9 +15,10 @@ from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import LineSearch
 from jaxopt_rbo.descent.reach import confine, next_reach
 from jaxopt_rbo.descent.stopping import Precision, Progress
+from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop.driver import Limits, run_to_step, select, when
+from jaxopt_rbo.loop.driver import Limits, run_to_step
 from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves

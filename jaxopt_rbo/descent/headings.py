@@ -32,7 +32,7 @@ class QuasiNewton(Heading):
 
     def memory_size(self, size: int) -> int:
         # A pair costs four passes over the point, which a cheap objective of large size notices.
-        return self.pairs or (30 if size <= 256 else 10 if size <= 20_000 else 5)
+        return self.pairs or (30 if size <= 256 else 10 if size <= 4096 else 5)
 
     def direction(self, pairs: Pairs, gradient: Array, length: Array) -> Array:
         return pairs.direction(gradient, length)

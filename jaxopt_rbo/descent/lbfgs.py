@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, unfused
 
 
 class Pairs(NamedTuple):
@@ -20,6 +19,12 @@ class Pairs(NamedTuple):
     steps: Array
     changes: Array
     """Each pair is scaled so that its dot product is 1."""
+    weights: Array
+    """The inverse of the matrix of each step's products with its own and all later changes.
+
+    With it, each loop of the recursion is two products with a matrix (Byrd, Nocedal and Schnabel,
+    1994). It is zero for pairs that are not in use.
+    """
     pushed: Array
     scale: Array
     """The inverse curvature assumed for directions that no pair covers; 0 until one is known."""
@@ -27,7 +32,9 @@ class Pairs(NamedTuple):
     @classmethod
     def empty(cls, memory: int, size: int, dtype: DTypeLike) -> "Pairs":
         rows = jnp.zeros((memory, size), dtype)
-        return cls(rows, rows, jnp.int32(0), jnp.zeros((), dtype))
+        return cls(
+            rows, rows, jnp.zeros((memory, memory), dtype), jnp.int32(0), jnp.zeros((), dtype)
+        )
 
     def push(self, step: Array, change: Array, wanted: Array) -> "Pairs":
         """Add a pair, if it is wanted and shows positive curvature."""
@@ -40,9 +47,15 @@ class Pairs(NamedTuple):
         def store(rows: Array, row: Array) -> Array:
             return rows.at[slot].set(jnp.where(keep, row / root, rows[slot]))
 
+        # Without its oldest row and column, a triangular inverse is still the inverse of the rest.
+        steps, changes = store(self.steps, step), store(self.changes, change)
+        is_new = jnp.arange(len(steps)) == slot
+        others = jnp.where(is_new[:, None] | is_new[None], 0, self.weights)
+        column = jnp.where(is_new, 1, -matmul(others, matmul(steps, change) / root))
         return Pairs(
-            store(self.steps, step),
-            store(self.changes, change),
+            steps,
+            changes,
+            jnp.where(keep, jnp.where(is_new[None], column[:, None], others), self.weights),
             self.pushed + keep.astype(jnp.int32),
             jnp.where(keep, along / length, self.scale),
         )
@@ -53,25 +66,14 @@ class Pairs(NamedTuple):
         return self.steps[slot], self.changes[slot]
 
     def forget(self, wanted: Array) -> "Pairs":
-        return self._replace(pushed=jnp.where(wanted, 0, self.pushed))
+        return self._replace(
+            weights=jnp.where(wanted, 0, self.weights), pushed=jnp.where(wanted, 0, self.pushed)
+        )
 
     def direction(self, gradient: Array, length: Array) -> Array:
         """The quasi-Newton direction; with no curvature known, `length` down the gradient."""
-        memory = len(self.steps)
-        used = jnp.minimum(self.pushed, memory)
-
-        def newest_first(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            q, weights = carry
-            slot = (self.pushed - 1 - age) % memory
-            weight = dot(self.steps[slot], q)
-            return q - weight * self.changes[slot], weights.at[slot].set(weight)
-
-        start = (-gradient, jnp.zeros(memory, gradient.dtype))
-        q, weights = jax.lax.fori_loop(jnp.int32(0), used, newest_first, start)
-
-        def oldest_first(index: Array, r: Array) -> Array:
-            slot = (self.pushed - used + index) % memory
-            return r + (weights[slot] - dot(self.changes[slot], r)) * self.steps[slot]
-
         scale = jnp.where(self.scale > 0, self.scale, divide(length, norm(gradient)))
-        return jax.lax.fori_loop(jnp.int32(0), used, oldest_first, scale * q)
+        first = matmul(self.weights, matmul(self.steps, gradient))
+        scaled = unfused(scale * (gradient - unfused(matmul(first, self.changes))))
+        second = matmul(first - matmul(self.changes, scaled), self.weights)
+        return -scaled - unfused(matmul(second, self.steps))

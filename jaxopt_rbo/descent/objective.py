@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.batches import Batches, Stacked
+from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
@@ -26,9 +27,8 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(fn: Function, x: Chart) -> Evaluation:
-    (value, aux), euclidean = jax.value_and_grad(fn, has_aux=True)(x.point)
-    # A second projection removes what rounding leaves of a large normal part.
-    return Evaluation(value, aux, x.project(x.gradient(euclidean)))
+    (value, aux), euclidean = with_quick_products(jax.value_and_grad(fn, has_aux=True), x.point)
+    return Evaluation(value, aux, x.gradient(euclidean))
 
 
 def linearize(fn: Function, x: Chart) -> tuple[Evaluation, Operator]:
@@ -39,10 +39,12 @@ def linearize(fn: Function, x: Chart) -> tuple[Evaluation, Operator]:
         return euclidean, output
 
     # Pulling back the gradient also works through a `custom_vjp`.
-    euclidean, pull, output = jax.vjp(gradient, x.point, has_aux=True)
+    euclidean, pull, output = with_quick_products(
+        lambda point: jax.vjp(gradient, point, has_aux=True), x.point
+    )
     value, aux = output
-    hessian = x.hessian(euclidean, lambda u: pull(u)[0])
-    return Evaluation(value, aux, x.project(x.gradient(euclidean))), hessian
+    hessian = x.hessian(euclidean, lambda u: with_quick_products(lambda u: pull(u)[0], u))
+    return Evaluation(value, aux, x.gradient(euclidean)), hessian
 
 
 class Objective:

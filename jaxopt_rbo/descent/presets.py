@@ -19,7 +19,7 @@ def lbfgs(*, memory_size: int | None = None) -> optax.GradientTransformationExtr
 
     Args:
         memory_size: the pairs kept; by default 30 for up to 256 unknowns, then 10, and 5 beyond
-            20,000.
+            4,096.
     """
     if memory_size is not None:
         memory_size = int(as_count(memory_size, "memory_size", least=1))

@@ -11,8 +11,9 @@ from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import LineSearch
 from jaxopt_rbo.descent.method import MonitoredMethod, Run
 from jaxopt_rbo.descent.objective import Objective, evaluate
+from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import dot, norm
-from jaxopt_rbo.loop.driver import Limits, select
+from jaxopt_rbo.loop.driver import Limits
 
 _MAX_TRIALS = 60
 _LONGEST = 4.0**8

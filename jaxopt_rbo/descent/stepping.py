@@ -8,9 +8,10 @@ from jax import Array
 from jaxopt_rbo.descent.flat_rule import ask_rule
 from jaxopt_rbo.descent.method import Method, Run, judge
 from jaxopt_rbo.descent.objective import Evaluation, Objective, evaluate
+from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.batches import Stacked
-from jaxopt_rbo.loop.driver import Limits, select, when
+from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import variables_of

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.linalg.dense import divide, dot, norm, unfused
 
 _CALM_STEPS = 3
 
@@ -31,7 +31,9 @@ class Precision(NamedTuple):
 
     def relative(self, step: Array, extent: Array) -> Array:
         """The largest entry of a step beside that of the point, so no large one hides the rest."""
-        return jnp.max(jnp.abs(step) / (jnp.abs(extent) + jnp.minimum(self.size(extent), 1)))
+        return jnp.max(
+            unfused(jnp.abs(step) / (jnp.abs(extent) + jnp.minimum(self.size(extent), 1)))
+        )
 
     def noise(self, value: Array) -> Array:
         """Values within this of `value` may differ by rounding alone."""

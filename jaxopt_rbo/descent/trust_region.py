@@ -8,9 +8,10 @@ from jax import Array
 from jaxopt_rbo.descent.line_search import backtrack
 from jaxopt_rbo.descent.method import MonitoredMethod, Run
 from jaxopt_rbo.descent.objective import Objective, linearize
+from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import cg
 from jaxopt_rbo.linalg.dense import dot, norm
-from jaxopt_rbo.loop.driver import Limits, when
+from jaxopt_rbo.loop.driver import Limits
 
 
 class _Memory(NamedTuple):

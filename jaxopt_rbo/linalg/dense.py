@@ -1,6 +1,7 @@
 """Array operations that geometry code shares, at full precision on every device."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,23 @@ from jax.typing import ArrayLike, DTypeLike
 
 def matmul(*factors: Array) -> Array:
     """Multiply left to right. Accelerators would round float32 to ten bits by default."""
-    return functools.reduce(functools.partial(jnp.matmul, precision="highest"), factors)
+
+    def multiply(a: Array, b: Array) -> Array:
+        exact = functools.partial(jnp.matmul, precision="highest")
+        if a.ndim == 1 or (b.ndim > 1 and b.shape[-1] > 1):
+            return exact(a, b)
+        return quick_on_cpu(exact, a, b)
+
+    return functools.reduce(multiply, factors)
+
+
+def quick_on_cpu(product: Callable[..., Array], a: Array, b: Array) -> Array:
+    """A matrix-vector `product`, without its `precision` on a CPU.
+
+    That is exact at any setting, but ten times slower at all but the default.
+    """
+    quick = functools.partial(product, precision=jax.lax.Precision.DEFAULT)
+    return jax.lax.platform_dependent(a, b, cpu=quick, default=product)
 
 
 def unfused(a: Array) -> Array:
@@ -29,7 +46,7 @@ def dot(a: Array, b: Array) -> Array:
 
 def row_dot(a: Array, b: Array) -> Array:
     """Dot products along the last axis, which is kept."""
-    return jnp.sum(a * b, axis=-1, keepdims=True)
+    return unfused(jnp.sum(unfused(a) * unfused(b), axis=-1, keepdims=True))
 
 
 def norm(a: Array) -> Array:

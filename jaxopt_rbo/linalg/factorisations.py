@@ -4,8 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rbo.linalg.dense import divide, matmul, sym
+from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, solve_lower, sym, unfused
 from jaxopt_rbo.linalg.frechet import Spectrum
+
+_FEW_ROWS, _FEW_MATRICES = 4, 32
+_SMALL_WORK = 50_000
 
 
 def qr(a: Array) -> tuple[Array, Array]:
@@ -16,8 +20,31 @@ def qr(a: Array) -> tuple[Array, Array]:
 
 
 def q_factor(a: Array) -> Array:
-    """The Q of `qr`."""
-    return qr(a)[0]
+    """The Q of `qr`, by the quickest method that keeps it orthonormal to rounding."""
+    rows, columns = a.shape[-2:]
+    if rows <= _FEW_ROWS and a.size > _FEW_MATRICES * rows * columns:
+        return _gram_schmidt(a)
+    if rows * columns**2 < _SMALL_WORK:
+        return qr(a)[0]
+    # A Cholesky factor squares the condition number, so it serves only after a short step.
+    a = unfused(a)
+    gram = unfused(matmul(a.mT, a))
+    inverse = solve_lower(jnp.linalg.cholesky(gram), eye_like(gram))
+    condition = jnp.max(jnp.abs(gram).sum(-1), -1) * jnp.max(jnp.square(inverse).sum(-2), -1)
+    q = unfused(matmul(a, inverse.mT))
+    return when(~jnp.all(condition <= 8), lambda _: qr(a)[0], q)
+
+
+def _gram_schmidt(a: Array) -> Array:
+    """For many small matrices, where a library call for each costs more than the arithmetic."""
+    done: list[Array] = []
+    for column in unfused(jnp.moveaxis(a, (-1, -2), (0, 1))):
+        for _ in range(2):
+            for q in done:
+                column = column - q * sum(q * column)
+            column = unfused(column / jnp.sqrt(sum(column * column)))
+        done.append(column)
+    return jnp.moveaxis(jnp.stack(done), (0, 1), (-1, -2))
 
 
 def lyapunov(a: Spectrum, b: Array) -> Array:

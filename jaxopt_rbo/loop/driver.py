@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -77,37 +77,3 @@ def _row(report: Report) -> History:
 def run_to_step(tick: Callable[[State], State], state: State, step: Array | int) -> State:
     """Tick until the state has made this many steps, or has stopped."""
     return jax.lax.while_loop(lambda s: s.report.running & (s.report.steps < step), tick, state)
-
-
-Carry = TypeVar("Carry")
-
-
-def when(condition: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """`fn(carry)` if the condition holds, else `carry`.
-
-    Under `vmap` a plain `cond` always runs both branches; this skips `fn` if no lane wants it.
-    """
-
-    def unchanged(carry: Carry) -> Carry:
-        return carry
-
-    def by_lane(carry: Carry) -> Carry:
-        return jax.lax.cond(condition, fn, unchanged, carry)
-
-    return jax.lax.cond(_in_any_lane(condition), by_lane, unchanged, carry)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_lane(condition: Array) -> Array:
-    return condition
-
-
-@_in_any_lane.def_vmap
-def _in_any_lane_batched(_size: int, _batched: Any, condition: Array) -> tuple[Array, bool]:
-    return _in_any_lane(jnp.any(condition)), False
-
-
-def select(condition: Array, if_true: Carry, if_false: Carry) -> Carry:
-    """Choose between two pytrees of the same structure."""
-    # A `cond` compiles no kernels, where `where` would compile one for each leaf.
-    return jax.lax.cond(condition, lambda: if_true, lambda: if_false)

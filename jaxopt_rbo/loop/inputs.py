@@ -1,5 +1,6 @@
 """Checks and conversions for what users pass to a run."""
 
+import functools
 import operator
 from typing import Any
 
@@ -73,6 +74,7 @@ def as_setting(value: ArrayLike, name: str, *, zero_allowed: bool = False) -> Ar
         if not (0 < number < np.inf or (zero_allowed and number == 0)):
             bound = "at least 0" if zero_allowed else "positive"
             raise ValueError(f"{name} must be finite and {bound}, got {value}.")
+        return _constant(number, jnp.result_type(float))
     return jnp.asarray(value, dtype=float)
 
 
@@ -86,7 +88,14 @@ def as_count(value: Any, name: str, *, least: int = 0) -> Array:
         raise TypeError(f"{name} must be a whole number, got {value!r}.") from None
     if not least <= count <= MAX_COUNT:
         raise ValueError(f"{name} must be between {least} and {MAX_COUNT}, got {value}.")
-    return jnp.asarray(count, jnp.int32)
+    return _constant(count, np.dtype(np.int32))
+
+
+@functools.lru_cache(maxsize=256)
+def _constant(value: float, dtype: np.dtype) -> Array:
+    """Cached, since moving a scalar to the device takes as long as a small solve."""
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(value, dtype)
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:

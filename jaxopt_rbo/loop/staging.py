@@ -4,7 +4,8 @@ Inner loops vary y only. With the rest done outside them, a network that compute
 runs once an outer step, on any backend, and the user's Python is traced once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
+
+from jaxopt_rbo.loop.jaxprs import as_function, inline, rename, variables
 
 _DATA, _X, _Y = range(3)
 
@@ -42,21 +45,15 @@ def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Stage
     x_vars, y_vars = list(jaxpr.invars[: len(x)]), list(jaxpr.invars[len(x) :])
     constants: dict[core.Var, Any] = {}
     renamed = {var: var for var in jaxpr.invars}
-    equations = list(_inline(traced, renamed, constants))
-    outputs = [_rename(atom, renamed) for atom in jaxpr.outvars]
+    equations = list(inline(traced, renamed, constants))
+    outputs = [rename(atom, renamed) for atom in jaxpr.outvars]
 
     stages = dict.fromkeys(constants, _DATA) | dict.fromkeys(x_vars, _X) | dict.fromkeys(y_vars, _Y)
     for equation in equations:
-        latest = max((stages[var] for var in _variables(equation.invars)), default=_DATA)
+        latest = max((stages[var] for var in variables(equation.invars)), default=_DATA)
         stages |= dict.fromkeys(equation.outvars, _Y if equation.effects else latest)
 
-    def function(inputs: list[core.Var], outputs: list[Any], body: list[core.JaxprEqn]) -> Any:
-        effects = {effect for equation in body for effect in equation.effects}
-        part = jaxpr.replace(
-            constvars=[], invars=inputs, outvars=outputs, eqns=body, effects=effects
-        )
-        return core.jaxpr_as_fun(core.ClosedJaxpr(part, []))
-
+    function = functools.partial(as_function, jaxpr)
     y_body, y_inputs = _slice(equations, outputs, stages, _Y)
     feature_vars = [var for var in y_inputs if stages[var] == _X]
     x_body, x_inputs = _slice(equations, feature_vars, stages, _X)
@@ -74,31 +71,11 @@ def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Stage
     )
 
 
-def _inline(
-    closed: core.ClosedJaxpr, renamed: dict[Any, Any], constants: dict[core.Var, Any]
-) -> Iterator[core.JaxprEqn]:
-    """The equations with nested `jit` calls opened up, since one call may span several stages."""
-    for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
-        renamed[var] = core.Var(var.aval)
-        constants[renamed[var]] = value
-    for equation in closed.jaxpr.eqns:
-        inputs = [_rename(atom, renamed) for atom in equation.invars]
-        if equation.primitive is core.primitives.jit_p:
-            callee = equation.params["jaxpr"]
-            inner = dict(zip(callee.jaxpr.invars, inputs, strict=True))
-            yield from _inline(callee, inner, constants)
-            outputs = [_rename(atom, inner) for atom in callee.jaxpr.outvars]
-        else:
-            outputs = [core.Var(var.aval) for var in equation.outvars]
-            yield equation.replace(invars=inputs, outvars=outputs)
-        renamed.update(zip(equation.outvars, outputs, strict=True))
-
-
 def _slice(
     equations: list[core.JaxprEqn], outputs: Sequence[Any], stages: dict[core.Var, int], stage: int
 ) -> tuple[list[core.JaxprEqn], list[core.Var]]:
     """The equations of one stage that the outputs need, and the variables that those read."""
-    needed = dict.fromkeys(_variables(outputs))
+    needed = dict.fromkeys(variables(outputs))
     body = []
     for equation in reversed(equations):
         wanted = [var for var in equation.outvars if var in needed]
@@ -107,13 +84,5 @@ def _slice(
             body.append(equation)
             for var in wanted:
                 del needed[var]
-            needed |= dict.fromkeys(_variables(equation.invars))
+            needed |= dict.fromkeys(variables(equation.invars))
     return body[::-1], list(needed)
-
-
-def _rename(atom: Any, renamed: dict[Any, Any]) -> Any:
-    return atom if isinstance(atom, core.Literal) else renamed[atom]
-
-
-def _variables(atoms: Sequence[Any]) -> list[core.Var]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]

@@ -4,7 +4,7 @@ import math
 
 from jax import Array
 
-from jaxopt_rbo.linalg.dense import matmul, sym
+from jaxopt_rbo.linalg.dense import matmul, sym, unfused
 from jaxopt_rbo.linalg.factorisations import polar
 from jaxopt_rbo.manifolds.angles import angle_over_sine
 from jaxopt_rbo.manifolds.base import Shape
@@ -20,7 +20,8 @@ class Grassmann(Stiefel):
     """
 
     def project(self, x: Array, u: Array) -> Array:
-        return u - matmul(x, matmul(x.mT, u))
+        u = unfused(u)
+        return u - unfused(matmul(x, matmul(x.mT, u)))
 
     def log(self, x: Array, y: Array) -> Array:
         overlap = matmul(y.mT, x)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import row_dot
+from jaxopt_rbo.linalg.dense import row_dot, unfused
 from jaxopt_rbo.manifolds.angles import arcsinh_ratio, tanh_ratio
 from jaxopt_rbo.manifolds.base import Shape
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
@@ -17,8 +17,9 @@ from jaxopt_rbo.manifolds.hyperbolic import Hyperbolic
 class PoincareBall(Hyperbolic, EmbeddedManifold):
     """Vectors with `c |x|^2 < 1` along the last axis; `<u, v> = 4 u.v / (1 - c |x|^2)^2`.
 
-    The retraction is `exp`, and `transport` is parallel transport. The dtype holds points up to
-    about `35 / sqrt(c)` from the origin, or `15 / sqrt(c)` in float32; `exp` stops there.
+    The retraction follows the geodesic, for at most `5 / sqrt(c)`; `transport` is parallel. The
+    dtype holds points up to about `35 / sqrt(c)` from the origin, or `15 / sqrt(c)` in float32;
+    steps stop there.
 
     Args:
         curvature: -c. Its sign is ignored, so c itself will do.
@@ -42,7 +43,14 @@ class PoincareBall(Hyperbolic, EmbeddedManifold):
         return self._c(x) * (row_dot(u, u) * x - 2 * row_dot(x, u) * u) / self._room(x)
 
     def retract(self, x: Array, u: Array) -> Array:
-        return self.exp(x, u)
+        c, room = self._c(x), self._room(x)
+        # Moebius addition of `rate * u`. Its length is bounded, so three dot products do for all.
+        length = c * row_dot(u, u) / room**2
+        rate = jax.lax.rsqrt(1 + 1.02 * length)
+        reach, rate = length * rate**2, rate / room
+        shrink = room / (1 + 2 * c * rate * row_dot(x, u) + (1 - room) * reach)
+        inside = _pull_inside(1 - shrink * (1 - reach))
+        return unfused(inside * (1 + shrink * reach)) * x + unfused(inside * shrink * rate) * u
 
     def exp(self, x: Array, u: Array) -> Array:
         c, room = self._c(x), self._room(x)
@@ -51,8 +59,7 @@ class PoincareBall(Hyperbolic, EmbeddedManifold):
         # Moebius addition of w, arranged so that nothing cancels near the boundary.
         reach = c * row_dot(w, w)
         y = x + room * (w + reach * x) / (room * (1 - reach) + c * row_dot(x + w, x + w))
-        edge = 1 - 8 * jnp.finfo(x.dtype).eps
-        return y * jnp.sqrt(edge / jnp.maximum(c * row_dot(y, y), edge))
+        return y * _pull_inside(c * row_dot(y, y))
 
     def log(self, x: Array, y: Array) -> Array:
         room, separation = self._room(x), self._separation(x, y)
@@ -84,3 +91,9 @@ class PoincareBall(Hyperbolic, EmbeddedManifold):
         start, end = self._room(x), self._room(y)
         inside = (start > 0) & (end > 0)
         return self._c(x) * row_dot(x - y, x - y) / jnp.where(inside, start * end, jnp.nan)
+
+
+def _pull_inside(squared_radius: Array) -> Array:
+    """The factor that keeps a point a few roundings away from the boundary."""
+    edge = 1 - 8 * jnp.finfo(squared_radius.dtype).eps
+    return jnp.sqrt(edge / jnp.maximum(squared_radius, edge))

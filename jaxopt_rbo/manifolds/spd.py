@@ -1,14 +1,18 @@
 """Symmetric positive-definite matrices under the affine-invariant metric."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, solve_lower, sym
+from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, solve_lower, sym, unfused
 from jaxopt_rbo.linalg.frechet import Spectrum
 from jaxopt_rbo.linalg.scalar_functions import Log, Sqrt
 from jaxopt_rbo.linalg.spectral import expm
@@ -67,7 +71,7 @@ class SPD(PositiveDefinite):
         return sym(frame.tangent(_whiten(frame.factor, y).map(Log()).matrix))
 
     def squared_dist(self, x: Array, y: Array) -> Array:
-        return self._sum(_whiten(self.frame(x).factor, y).map(Log()).matrix ** 2)
+        return _squared_dist(x, y)
 
     def transport(self, x: Array, y: Array, u: Array) -> Array:
         frame = self.frame(x)
@@ -110,8 +114,35 @@ class _CholeskyFrame(Frame):
 
 
 def _whiten(factor: Array, y: Array) -> Spectrum:
-    """`L^-1 y L^-T`. An SVD of its root keeps the digits of the small eigenvalues."""
-    root = solve_lower(factor, jnp.linalg.cholesky(y))
-    vectors, singular_values, _ = jnp.linalg.svd(jax.lax.stop_gradient(root))
-    matrix = sym(solve_lower(factor, solve_lower(factor, y).mT))
-    return Spectrum(matrix, singular_values**2, vectors)
+    """`L^-1 y L^-T`. Where its eigenvalues lie far apart, an SVD of its root keeps their digits."""
+    inverse = solve_lower(factor, eye_like(factor))
+    spectrum = Spectrum.of(unfused(matmul(inverse, y, inverse.mT)))
+    factor, y = jax.lax.stop_gradient((factor, y))
+
+    def by_svd(quick: tuple[Array, Array]) -> tuple[Array, Array]:
+        vectors, roots, _ = jnp.linalg.svd(solve_lower(factor, jnp.linalg.cholesky(y)))
+        return roots**2, vectors
+
+    limit = 1e4 if y.dtype == jnp.float64 else 1e2
+    benign = jnp.all(spectrum.values[..., -1] < limit * spectrum.values[..., 0])
+    return Spectrum(spectrum.matrix, *when(~benign, by_svd, (spectrum.values, spectrum.vectors)))
+
+
+@jax.custom_jvp
+def _squared_dist(x: Array, y: Array) -> Array:
+    return jnp.sum(jnp.log(_whiten(jnp.linalg.cholesky(x), y).values) ** 2, -1)
+
+
+@functools.partial(_squared_dist.defjvp, symbolic_zeros=True)
+def _squared_dist_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Any, Any]
+) -> tuple[Array, Array]:
+    """The gradient at either end is -2 times the logarithm there, which saves an order."""
+    ends = [(*primals, tangents[0]), (*primals[::-1], tangents[1])]
+    changes = []
+    for start, end, tangent in ends:
+        if not isinstance(tangent, SymbolicZero):
+            frame = SPD().frame(start)
+            logarithm = unfused(_whiten(frame.factor, end).map(Log()).matrix)
+            changes.append(-2 * jnp.sum(logarithm * frame.coordinates(tangent), (-2, -1)))
+    return jnp.sum(logarithm**2, (-2, -1)), functools.reduce(jnp.add, changes)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import eye_like, matmul, sym
+from jaxopt_rbo.linalg.dense import eye_like, matmul, sym, unfused
 from jaxopt_rbo.linalg.factorisations import q_factor
 from jaxopt_rbo.manifolds.base import Shape, membership_tolerance
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
@@ -36,7 +36,8 @@ class Stiefel(EmbeddedManifold):
         return jnp.all(error <= membership_tolerance(x), axis=(-2, -1))
 
     def project(self, x: Array, u: Array) -> Array:
-        return u - matmul(x, sym(matmul(x.mT, u)))
+        u = unfused(u)
+        return u - unfused(matmul(x, sym(unfused(matmul(x.mT, u)))))
 
     def bend(self, x: Array, u: Array) -> Array:
         return -matmul(x, matmul(u.mT, u)) / 2

@@ -27,6 +27,10 @@ def test_ball_distance_near_the_boundary(k, precision, distance):
 def test_ball_steps_stay_inside_and_outside_has_no_distance(dtype):
     x = np.array([0.6, 0.0], dtype)
     assert BALL.contains(BALL.exp(x, np.array([1e6, 1e6], dtype)))
+    points = BALL.random_point(jax.random.key(0), (1000, 7), dtype)
+    for _ in range(30):
+        points = BALL.retract(points, points + 0.1 * points[::-1])
+    assert BALL.contains(points).all()
     assert not BALL.contains([1, 0])
     assert np.isnan(BALL.dist([2, 0], [0, 2]))
 

@@ -1,0 +1,58 @@
+"""Steering a derivative's matrix products past two slow kernels of XLA on CPU."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array
+from jax.extend import core
+from jaxtyping import PyTree
+
+from jaxopt_rbo.linalg.dense import quick_on_cpu, unfused
+from jaxopt_rbo.loop.jaxprs import as_function, inline, rename, variables
+
+Result = TypeVar("Result")
+
+
+def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
+    """`fn(*args)`, with the same values.
+
+    Reverse mode transposes the results of products, and XLA runs the two fused several times
+    slower than apart. Matrix-vector products get `quick_on_cpu`.
+    """
+    traced, output = jax.make_jaxpr(fn, return_shape=True)(*args)
+    jaxpr = traced.jaxpr
+    constants: dict[core.Var, Any] = {}
+    renamed = {var: var for var in jaxpr.invars}
+    equations = list(inline(traced, renamed, constants))
+    transposes = (e for e in equations if e.primitive is core.primitives.transpose_p)
+    transposed = {var for equation in transposes for var in variables(equation.invars)}
+
+    body = []
+    for equation in equations:
+        if equation.primitive is not core.primitives.dot_general_p:
+            body.append(equation)
+            continue
+        product = functools.partial(_product, equation, equation.outvars[0] in transposed)
+        steered = jax.make_jaxpr(product)(*(atom.aval for atom in equation.invars))
+        inner = dict(zip(steered.jaxpr.invars, equation.invars, strict=True))
+        *leading, last = inline(steered, inner, constants)
+        body += [*leading, last.replace(outvars=equation.outvars)]
+
+    outputs = [rename(atom, renamed) for atom in jaxpr.outvars]
+    run = as_function(jaxpr, [*constants, *jaxpr.invars], outputs, body)
+    leaves = run(*constants.values(), *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(output), leaves)
+
+
+def _product(equation: core.JaxprEqn, is_transposed: bool, a: Array, b: Array) -> Array:
+    product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **equation.params)
+    contracted, batched = equation.params["dimension_numbers"]
+    free = [
+        math.prod(n for axis, n in enumerate(operand.shape) if axis not in (*summed, *shared))
+        for operand, summed, shared in zip((a, b), contracted, batched, strict=True)
+    ]
+    result = quick_on_cpu(product, a, b) if min(free) == 1 < max(free) else product(a, b)
+    return unfused(result) if is_transposed else result
