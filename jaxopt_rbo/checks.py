@@ -14,10 +14,12 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.objective import Objective, evaluate, linearize
-from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
 from jaxopt_rbo.loop.inputs import as_args
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
+from jaxopt_rbo.manifolds.grassmann import Grassmann
 from jaxopt_rbo.manifolds.laws import violations
 from jaxopt_rbo.manifolds.layout import as_point, variables_of
 
@@ -35,7 +37,8 @@ def check_gradient(
 ) -> float:
     """Compare the Riemannian gradient of `fn(x, *args)` with differences of its values.
 
-    This finds a wrong custom rule, a stray `stop_gradient`, or an `eigh` at repeated eigenvalues.
+    This finds a wrong custom rule, a stray `stop_gradient`, or an `eigh` at repeated eigenvalues,
+    and an objective on `Grassmann` that depends on the basis. Each leaf of x is checked alone.
     The error may be 1e-5, or 1e-2 in float32.
 
     Args:
@@ -46,7 +49,7 @@ def check_gradient(
         gradient: a Euclidean gradient `gradient(x, *args)`, to check in place of JAX's.
         key: draws the direction. The default is a fixed one.
     """
-    objective, chart, direction = _setup(fn, x, args, manifold, key)
+    objective, chart, directions = _setup(fn, x, args, manifold, key)
     here = evaluate(objective, chart)
     claimed = here.gradient
     if gradient is not None:
@@ -54,15 +57,17 @@ def check_gradient(
         if [a.shape for a in euclidean] != [a.shape for a in chart.point]:
             raise ValueError("gradient(x, *args) must return arrays shaped like x.")
         claimed = chart.gradient(euclidean)
+    _check_subspaces(objective, chart)
 
     def error(step: Array) -> Array:
         after, before = (objective(_curve(chart, m))[0] for m in (step, -step))
         slope, measured = dot(claimed, step), (after - before) / 2
         # The second difference gives a scale where the slope itself vanishes.
         scale = jnp.abs(slope) + jnp.abs(measured) + jnp.abs(after - 2 * here.value + before)
-        return _relative(jnp.abs(slope - measured), scale)
+        rounding = 2 * objective.precision.eps * jnp.abs(here.value)
+        return _relative(jnp.abs(slope - measured), scale, rounding, objective)
 
-    return _verdict("gradient", "values", error, direction, objective)
+    return _verdict("gradient", "values", error, directions, objective)
 
 
 def check_hessian(
@@ -78,7 +83,7 @@ def check_hessian(
     `rbo.trust_region`, the lower level of a bilevel problem and derivatives of `sol.x` rely on such
     products. The arguments and the bounds are those of `check_gradient`.
     """
-    objective, chart, direction = _setup(fn, x, args, manifold, key)
+    objective, chart, directions = _setup(fn, x, args, manifold, key)
     _, hessian = linearize(objective, chart)
     gradient = jax.grad(lambda point: objective(point)[0])
 
@@ -88,9 +93,10 @@ def check_hessian(
         claimed = chart.project(hessian(step))
         measured = chart.project(chart.hessian(here, lambda _: change)(step))
         second = chart.gradient(jax.tree.map(lambda a, b, c: a - 2 * b + c, after, here, before))
-        return _relative(norm(claimed - measured), norm(claimed) + norm(measured) + norm(second))
+        scale = norm(claimed) + norm(measured) + norm(second)
+        return _relative(norm(claimed - measured), scale, jnp.zeros_like(scale), objective)
 
-    return _verdict("Hessian", "gradients", error, direction, objective)
+    return _verdict("Hessian", "gradients", error, directions, objective)
 
 
 def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None) -> float:
@@ -107,9 +113,10 @@ def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None
     """
     if not isinstance(manifold, Manifold):
         raise TypeError(f"manifold must be an instance of rbo.Manifold, got {manifold!r}.")
-    manifold.check_shape(tuple(shape), "shape")
+    shape = tuple(np.atleast_1d(shape).tolist())
+    manifold.check_shape(shape, "shape")
     with jax.enable_x64(True):
-        measured = eqx.filter_jit(violations)(manifold, tuple(shape), _or_fixed(key))
+        measured = eqx.filter_jit(violations)(manifold, shape, _or_fixed(key))
         errors = {law: float(error) for law, error in measured.items()}
     if broken := [f"{law} (error {e:.1e})" for law, e in errors.items() if not e <= 1e-5]:
         raise AssertionError(f"{type(manifold).__name__} breaks: " + "; ".join(broken) + ".")
@@ -122,16 +129,41 @@ def _or_fixed(key: Array | None) -> Array:
 
 def _setup(
     fn: Callable[..., Any], x: PyTree, args: PyTree, manifold: PyTree, key: Array | None
-) -> tuple[Objective, Chart, Array]:
-    """The objective, the chart at x, and a random direction as long as the point."""
+) -> tuple[Objective, Chart, Callable[[Array], Array]]:
+    """The objective, the chart at x, and for each leaf a random direction as long as it."""
     x = as_point(x, "x")
     objective = Objective(fn, x, manifold, as_args(args))
     objective.layout.require(variables_of(x))
     chart = objective.chart(variables_of(x))
     extent = chart.extent()
-    direction = chart.project(jax.random.normal(_or_fixed(key), extent.shape, extent.dtype))
-    size = jnp.where(norm(extent) > 0, norm(extent), 1)
-    return objective, chart, size * divide(direction, norm(direction))
+    random = chart.project(jax.random.normal(_or_fixed(key), extent.shape, extent.dtype))
+    owner = np.repeat(np.arange(len(chart.point)), [leaf.size for leaf in chart.point])
+
+    def along(leaf: Array) -> Array:
+        direction, size = (
+            jnp.where(owner == leaf, random, 0),
+            norm(jnp.where(owner == leaf, extent, 0)),
+        )
+        return jnp.where(size > 0, size, 1) * divide(direction, norm(direction))
+
+    return objective, chart, along
+
+
+def _check_subspaces(objective: Objective, chart: Chart) -> None:
+    euclidean = jax.grad(lambda point: objective(point)[0])(chart.point)
+    for manifold, x, e, label in zip(
+        chart.manifolds, chart.point, euclidean, objective.layout.labels, strict=True
+    ):
+        if isinstance(manifold, Grassmann | GeneralizedGrassmann):
+            overlap = matmul(x.mT, e)
+            if norm(skew(overlap)) > _bound(objective) * norm(x) * norm(e):
+                raise AssertionError(
+                    f"The objective depends on the basis {label}, not just its span. Use Stiefel."
+                )
+
+
+def _bound(objective: Objective) -> float:
+    return 1e-5 if objective.precision.eps < 1e-10 else 1e-2
 
 
 def _curve(chart: Chart, m: Array) -> Leaves:
@@ -139,25 +171,35 @@ def _curve(chart: Chart, m: Array) -> Leaves:
     return [frame.point + frame.tangent(part) + frame.bend(part) for frame, part in pairs]
 
 
-def _relative(error: Array, scale: Array) -> Array:
-    """NaN, for no evidence, where rounding has left nothing to compare."""
-    return jnp.where(scale == 0, jnp.nan, jnp.where(jnp.isfinite(error), error / scale, jnp.inf))
+def _relative(error: Array, scale: Array, rounding: Array, objective: Objective) -> Array:
+    """The error beyond rounding; or NaN, for no evidence, where too little is left to compare."""
+    relative = jnp.where(jnp.isfinite(error), jnp.maximum(error - rounding, 0) / scale, jnp.inf)
+    return jnp.where(10 * _bound(objective) * scale <= rounding, jnp.nan, relative)
 
 
 def _verdict(
-    what: str, source: str, error: Callable[[Array], Array], direction: Array, objective: Objective
+    what: str,
+    source: str,
+    error: Callable[[Array], Array],
+    directions: Callable[[Array], Array],
+    objective: Objective,
 ) -> float:
-    lengths = jnp.asarray(_LENGTHS, direction.dtype)
-    errors = np.asarray(jax.lax.map(lambda length: error(length * direction), lengths))
-    if np.isnan(errors).all():
-        return 0.0
-    # Two lengths in a row must agree, since the error at one can cross zero by chance.
-    best = np.nan_to_num(np.maximum(errors[1:], errors[:-1]), nan=np.inf, posinf=np.inf).min()
-    if best == np.inf:
-        raise AssertionError(f"The objective or its {what} is NaN or infinite at x.")
-    if best > (1e-5 if objective.precision.eps < 1e-10 else 1e-2):
-        raise AssertionError(
-            f"The {what} differs from finite differences of the {source} by {best:.1e}, relative "
-            "to its size, at the best step length. If this is float32, confirm it in float64."
-        )
-    return float(best)
+    def at_all_lengths(leaf: Array) -> Array:
+        lengths = jnp.asarray(_LENGTHS, objective.dtype)
+        return jax.lax.map(lambda length: error(length * directions(leaf)), lengths)
+
+    labels, worst = objective.layout.labels, 0.0
+    table = np.asarray(jax.lax.map(at_all_lengths, jnp.arange(len(labels))))
+    for label, errors in zip(labels, table, strict=True):
+        # Two lengths in a row must agree, since the error at one can cross zero by chance.
+        agreed = np.maximum(errors[1:], errors[:-1])
+        best = 0.0 if np.isnan(agreed).all() else float(np.nanmin(agreed))
+        if best == np.inf:
+            raise AssertionError(f"The objective or its {what} is NaN or infinite at {label}.")
+        if best > _bound(objective):
+            raise AssertionError(
+                f"In {label}, the {what} differs from finite differences of the {source} by "
+                f"{best:.1e} of its size. If this is float32, confirm it in float64."
+            )
+        worst = max(worst, best)
+    return worst

@@ -45,6 +45,15 @@ def test_a_hand_written_gradient():
         check(2.001)
 
 
+def test_a_small_leaf_a_large_constant_and_a_basis():
+    point = {"w": np.ones(10_000, np.float32), "b": np.float32(1)}
+    with pytest.raises(AssertionError, match=r"In x\.b"):
+        rbo.check_gradient(lambda p: p["w"] @ p["w"] + jax.lax.stop_gradient(p["b"]) ** 2, point)
+    assert rbo.check_gradient(lambda x: 1e5 + x @ x, np.ones(3, np.float32)) < 1e-2
+    with pytest.raises(AssertionError, match="depends on the basis"):
+        rbo.check_gradient(lambda x: x[0, 1], np.eye(3, 2), manifold=rbo.Grassmann())
+
+
 def test_a_rule_that_is_right_to_first_order_only():
     @jax.custom_jvp
     def cube(x):

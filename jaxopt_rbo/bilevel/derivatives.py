@@ -44,7 +44,6 @@ def with_implicit_derivatives(
     data = (upper.data, lower.data, found_y)
     x = minimiser(data, found_x, fn=reduced)
     value = minimum(data, x, solution.value, trusted, fn=reduced)
-    others = [a for a in sources if not any(a is b for b in upper.data + lower.data)]
     aux = upper_output(data, x)[1] if has_aux else None
-    x, y, value, aux = independent((x, respond(data, x), value, aux), others, trusted)
+    x, y, value, aux = independent((x, respond(data, x), value, aux), sources, trusted)
     return independent(solution, sources, jnp.bool_(False)).replace(x=x, y=y, value=value, aux=aux)

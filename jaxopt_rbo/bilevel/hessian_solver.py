@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.oracles import Slice
 from jaxopt_rbo.linalg.branching import when
-from jaxopt_rbo.linalg.cg import CGResult, Operator, cg, probe
+from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Operator, cg, probe
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.manifolds.chart import Chart
@@ -69,6 +69,12 @@ class HessianSolver(NamedTuple):
             precondition=self._ask_user if self.user_preconditioner else work.preconditioner.apply,
             verify=verify,
         )
+        if self.user_preconditioner is None and work.preconditioner.is_dense:
+            # With a fresh factor, only a singular operator can outlast the cap.
+            hopeless = enabled & work.preconditioner.fresh & (result.flag == CGFlag.UNFINISHED)
+            result = result._replace(
+                flag=jnp.where(hopeless, CGFlag.SINGULAR, result.flag).astype(jnp.int32)
+            )
         counts = work.counts.plus(hessian_products=result.products)
         return result, Work(work.preconditioner.observe(result), counts)
 

@@ -20,7 +20,8 @@ class Heading(eqx.Module):
     """A step must improve on the worst of this many recent values."""
 
     def memory_size(self, size: int) -> int:
-        return 3
+        # A pair costs passes over the point, which a cheap objective of large size notices.
+        return 30 if size <= 256 else 10 if size <= 4096 else 5
 
     @abc.abstractmethod
     def direction(self, pairs: Pairs, gradient: Array, length: Array) -> Array:
@@ -31,8 +32,7 @@ class QuasiNewton(Heading):
     pairs: int | None = eqx.field(static=True)
 
     def memory_size(self, size: int) -> int:
-        # A pair costs four passes over the point, which a cheap objective of large size notices.
-        return self.pairs or (30 if size <= 256 else 10 if size <= 4096 else 5)
+        return self.pairs or super().memory_size(size)
 
     def direction(self, pairs: Pairs, gradient: Array, length: Array) -> Array:
         return pairs.direction(gradient, length)

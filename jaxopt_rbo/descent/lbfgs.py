@@ -70,6 +70,12 @@ class Pairs(NamedTuple):
             weights=jnp.where(wanted, 0, self.weights), pushed=jnp.where(wanted, 0, self.pushed)
         )
 
+    def unexplored(self, gradient: Array) -> Array:
+        """The part of the direction that rests on guessed curvature; conjugate to the pairs."""
+        rest = gradient - matmul(matmul(self.weights, matmul(self.steps, gradient)), self.changes)
+        rest = divide(rest, norm(rest))
+        return matmul(matmul(matmul(self.changes, rest), self.weights), self.steps) - rest
+
     def direction(self, gradient: Array, length: Array) -> Array:
         """The quasi-Newton direction; with no curvature known, `length` down the gradient."""
         scale = jnp.where(self.scale > 0, self.scale, divide(length, norm(gradient)))

@@ -70,10 +70,9 @@ def _with_implicit_derivatives(
     def fn(data: PyTree, x: PyTree) -> jax.Array:
         return whole.finish(data, [], x)[0]
 
-    # The start and the settings do not move a minimiser, but do move a point that is not one yet.
-    others = [a for a in sources if not any(a is b for b in whole.data)]
     found = Found(x, freeze_manifolds(objective.layout.manifolds), trusted)
     x = minimiser(whole.data, found, fn=fn)
     value = minimum(whole.data, x, value, trusted, fn=fn)
-    x, value = independent((x, value), others, trusted)
+    # A point that is not yet a minimiser depends on all that the run read, in ways unknown.
+    x, value = independent((x, value), sources, trusted)
     return solution.replace(x=x, value=value, aux=objective(x)[1] if has_aux else aux)

@@ -11,8 +11,9 @@ from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import LineSearch
 from jaxopt_rbo.descent.method import MonitoredMethod, Run
 from jaxopt_rbo.descent.objective import Objective, evaluate
-from jaxopt_rbo.linalg.branching import select
-from jaxopt_rbo.linalg.dense import dot, norm
+from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.linalg.branching import select, when
+from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.loop.driver import Limits
 
 _MAX_TRIALS = 60
@@ -53,14 +54,15 @@ class Searching(MonitoredMethod):
         finite = jnp.isfinite(trial.value) & jnp.isfinite(grad_norm)
         # A non-monotone search never lengthens a step, unless it showed no curvature to learn from.
         slope, end_slope = dot(run.gradient, run.direction), dot(seen, run.direction)
-        lengthens = (len(recent) == 1) | (end_slope <= slope)
+        monotone = (len(recent) == 1) | (run.progress.calm > 0)
+        lengthens = monotone | (end_slope <= slope)
         accepted, search = search.judge(
             (base.value, slope),
             (jnp.where(finite, trial.value, jnp.nan), end_slope),
             noise=precision.search_noise(base.value, relative),
             longest=jnp.where(lengthens, _LONGEST, 0).astype(step.dtype),
             flatness=self.heading.flatness,
-            allowance=jnp.max(recent) - base.value if len(recent) > 1 else 0.0,
+            allowance=jnp.where(monotone, 0, jnp.max(recent) - base.value),
         )
         moved = ~first & accepted
         taken = moved | first
@@ -92,13 +94,39 @@ class Searching(MonitoredMethod):
         length = jnp.maximum(precision.size(x.extent()), 1)
 
         def restart() -> tuple[Array, LineSearch]:
-            direction = x.project(self.heading.direction(pairs, gradient, length))
-            return direction, LineSearch.start(jnp.ones_like(length))
+            direction = self.heading.direction(pairs, gradient, length)
+            if limits.tol is None and not isinstance(self.heading, QuasiNewton):
+                # Gradient steps cannot tell how long a valley is, so L-BFGS takes the last ones.
+                fallen = progress.best_norm <= precision.gradient * progress.first_norm
+                direction = when(fallen, lambda _: pairs.direction(gradient, length), direction)
+            return x.project(direction), LineSearch.start(jnp.ones_like(length))
 
         direction, search = jax.lax.cond(taken | failed, restart, lambda: (run.direction, search))
         memory = _Memory(pairs, recent, search)
         run = Run(report, x, gradient, direction, progress, run.first_size, memory)
-        if limits.tol is None and not isinstance(self.heading, QuasiNewton):
-            # A gradient step says little of the way along a valley; a few pairs together do.
-            direction = pairs.direction(gradient, length)
-        return self.conclude(run, direction, moved, cornered, limits, precision)
+        run = self.conclude(run, direction, moved, cornered, limits, precision)
+        if limits.tol is not None:
+            return run
+        calm, suspect = run.progress.calm, precision.suspects(report.value, gradient, x.extent())
+        due = moved & run.report.running & jnp.where(suspect, calm % 3 == 1, calm % 3 > 0)
+        plateau = ~suspect & (calm == 1)
+        return run._replace(
+            direction=when(due, lambda _: _challenge(run, change, plateau, precision), direction)
+        )
+
+
+def _challenge(run: Run, change: Array, plateau: Array, precision: Precision) -> Array:
+    """A direction to test a point that seems close to the minimum.
+
+    Steps that have met only stiff variables are short whatever is left to do in the others. So look
+    farther than the tolerance allows the minimum to be, where no recent step has gone; or, to find
+    a `plateau`, along the entries whose slope the last step left unchanged.
+    """
+    gradient = run.gradient
+    stubborn = -gradient * divide(jnp.abs(gradient), jnp.abs(gradient) + jnp.abs(change)) ** 8
+    unexplored = run.memory.pairs.unexplored(gradient)
+    direction = run.x.project(jnp.where(plateau, stubborn, unexplored))
+    direction = divide(
+        3 * precision.step * direction, precision.relative(direction, run.x.extent())
+    )
+    return jnp.where(dot(direction, gradient) < 0, direction, run.direction)

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import divide, dot, norm, unfused
 
-_CALM_STEPS = 3
+_CALM_STEPS, _SUSPECT_CALM_STEPS = 3, 12
 
 
 class Precision(NamedTuple):
@@ -29,11 +29,17 @@ class Precision(NamedTuple):
         """The length that steps are relative to. The floor serves a solution at zero."""
         return jnp.maximum(norm(extent), self.eps ** (1 / 3))
 
+    def units(self, extent: Array) -> Array:
+        """What each entry of a step is relative to."""
+        return jnp.abs(extent) + jnp.minimum(self.size(extent), 1)
+
     def relative(self, step: Array, extent: Array) -> Array:
         """The largest entry of a step beside that of the point, so no large one hides the rest."""
-        return jnp.max(
-            unfused(jnp.abs(step) / (jnp.abs(extent) + jnp.minimum(self.size(extent), 1)))
-        )
+        return jnp.max(unfused(jnp.abs(step) / self.units(extent)))
+
+    def suspects(self, value: Array, gradient: Array, extent: Array) -> Array:
+        """Whether a move as large as the point could still change the value much."""
+        return jnp.max(jnp.abs(gradient) * self.units(extent)) > self.step**0.5 * jnp.abs(value)
 
     def noise(self, value: Array) -> Array:
         """Values within this of `value` may differ by rounding alone."""
@@ -138,16 +144,21 @@ class Progress(NamedTuple):
         in every entry, even at the least curvature lately seen; or, where the minimum lies at
         infinity, the value must barely change along it. A stiff variable makes that way look short
         until steps have tried the others, so this must hold several steps in a row.
+
+        While the gradient is suspect, the fall must be its square, and the steps more.
         """
         slight = jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps)
         explained = slight * self.curvature * precision.size(extent)
-        fallen = jnp.maximum(precision.gradient * self.first_norm, explained)
+        suspect = precision.suspects(value, gradient, extent)
+        fall = jnp.where(suspect, precision.gradient**2, precision.gradient).astype(value.dtype)
+        fallen = jnp.maximum(fall * self.first_norm, explained)
         grad_norm, at_worst = norm(gradient), jnp.abs(remaining) + jnp.abs(gradient) / self.softest
         near = divide(grad_norm, precision.relative(at_worst, extent))
         flat = jnp.abs(value) / jnp.maximum(norm(remaining), jnp.where(stuck, 1, 100))
         local = precision.step * jnp.maximum(near, flat)
         calm = jnp.where(moved, jnp.where(grad_norm <= local, self.calm + 1, 0), self.calm)
-        tol = jnp.where(stuck | (calm >= _CALM_STEPS), jnp.minimum(fallen, local), 0)
+        needed = jnp.where(suspect, _SUSPECT_CALM_STEPS, _CALM_STEPS)
+        tol = jnp.where(stuck | (calm >= needed), jnp.minimum(fallen, local), 0)
         return self._replace(calm=calm), tol
 
     def rounding(self, size: Array, entries: int, precision: Precision) -> Array:

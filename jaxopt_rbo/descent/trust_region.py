@@ -43,7 +43,7 @@ class TrustRegion(MonitoredMethod):
         rise = jnp.where(finite, trial.value - base.value, jnp.nan)
         hidden = jnp.abs(rise) <= precision.search_noise(base.value, relative)
         rise = jnp.where(hidden, (slope + dot(seen, step)) / 2, rise)
-        agreement = rise / (slope + curvature / 2)
+        agreement = jnp.where(rise < 0, rise / (slope + curvature / 2), 0)
         moved = ~first & (agreement > 0.1)
         taken = moved | first
 
@@ -60,14 +60,22 @@ class TrustRegion(MonitoredMethod):
             progress = run.progress.visit(trial.value, grad_norm, precision)
             tol = 0.0 if limits.tol is None else limits.tol
             wanted = taken & finite & (grad_norm > tol) & (base.steps + 1 < limits.max_steps)
+            forcing = jnp.clip((grad_norm / progress.first_norm) ** 0.5, precision.eps**0.3, 0.1)
+            # Close to the default tolerance, an exact step is the best estimate of the way left.
+            exact = (limits.tol is None) & (grad_norm <= precision.gradient * progress.first_norm)
+            forcing = jnp.where(exact, precision.eps**0.75, forcing)
             solve = cg(
                 hessian,
                 -trial.gradient,
-                rtol=jnp.clip((grad_norm / progress.first_norm) ** 0.5, precision.eps**0.3, 0.1),
+                rtol=forcing,
                 atol=tol / 2,
                 max_steps=jnp.where(wanted, min(2 * step.size + 10, 1000), 0),
                 project=x.project,
                 radius=radius,
+            )
+            seen = jnp.where(solve.products > 0, jnp.abs(solve.least_curvature), 0)
+            progress = progress._replace(
+                curvature=jnp.where(progress.curvature > 0, progress.curvature, seen)
             )
             assert solve.gain is not None
             slope = dot(trial.gradient, solve.x)

@@ -112,7 +112,7 @@ def cg(
         curvature = dot(state.direction, product)
         quotient = curvature / length
         least, greatest = state.curvatures
-        usable = quotient > 4 * eps * greatest
+        usable = quotient > (4 * eps * greatest if radius is None else 0)
         alpha = jnp.where(usable, divide(rz, curvature), 0)
         gain = state.gain
         if radius is not None and gain is not None:

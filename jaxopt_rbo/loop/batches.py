@@ -41,6 +41,14 @@ class Sampled(eqx.Module):
     key: Array
 
     def at(self, step: Array) -> PyTree:
+        jaxpr = jax.make_jaxpr(self.sample)(self.key).jaxpr
+        if not any(
+            var is jaxpr.invars[0]
+            for var in [*jaxpr.outvars, *(v for e in jaxpr.eqns for v in e.invars)]
+        ):
+            raise TypeError(
+                "batches ignores its key. It is traced once, so it must draw with jax.random."
+            )
         return self.sample(jax.random.fold_in(self.key, step))
 
 
@@ -48,6 +56,8 @@ Batches = Stacked | Sampled
 
 
 def as_batches(batches: PyTree, key: Array | None) -> Batches | None:
+    if isinstance(key, int):
+        raise TypeError(f"key must be a JAX key, such as jax.random.key({key}).")
     if batches is None:
         return None
     if callable(batches):

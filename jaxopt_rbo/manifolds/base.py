@@ -81,7 +81,8 @@ class Manifold(eqx.Module):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         parameters = list(inspect.signature(cls.__init__).parameters.values())
-        if args and not any(p.kind < p.KEYWORD_ONLY for p in parameters[1:]):
+        positional = [p for p in parameters[1:] if p.kind < p.KEYWORD_ONLY]
+        if len(args) > len(positional) and not any(p.kind == p.VAR_POSITIONAL for p in positional):
             raise TypeError(f"{cls.__name__}() takes no dimensions: it reads them from each point.")
         return super().__new__(cls)
 

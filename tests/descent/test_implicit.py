@@ -102,6 +102,14 @@ def test_an_unfinished_lane_is_nan_in_both_modes_unless_it_is_masked(field):
         assert_allclose(mode(lanes)(4.0), [expected, np.nan], rtol=1e-6)
 
 
+def test_an_unfinished_run_is_nan_even_where_the_mixed_derivative_vanishes():
+    def median(points):
+        return rbo.minimize(lambda x: jnp.abs(x - points).sum(), 0.0).x
+
+    for mode in (jax.jacfwd, jax.jacrev):
+        assert np.isnan(mode(median)(jnp.array([1.0, 2, 3.1, 7, 9]))).all()
+
+
 def test_the_start_and_the_settings_matter_only_to_an_unfinished_run():
     def end(x0, rate, cap):
         return rbo.minimize(lambda y: (y - 1) ** 2, x0, solver=optax.sgd(rate), max_steps=cap).x

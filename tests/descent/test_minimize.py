@@ -234,6 +234,15 @@ def test_solvers_lower_for_accelerators(platform):
         ({"unroll": True, "max_steps": 3}, TypeError, "needs a solver with a step rule"),
         ({"unroll": True, "solver": rbo.dog()}, TypeError, "needs max_steps"),
         ({"batches": lambda key: key}, TypeError, "pass key="),
+        (
+            {
+                "fn": lambda x, b, c: pca(x, c),
+                "batches": lambda key: np.ones(2),
+                "key": jax.random.key(0),
+            },
+            TypeError,
+            "ignores its key",
+        ),
         ({"batches": iter([1])}, TypeError, "loop of your own"),
         ({"batches": (np.ones(3), np.ones(4))}, ValueError, "first axis"),
         ({"batches": np.ones((3, 0))}, ValueError, "not empty"),
@@ -244,3 +253,30 @@ def test_mistakes_are_named(keywords, error, words):
     call = {"fn": pca, "x0": START, "args": (COVARIANCE,), "manifold": rbo.Stiefel()}
     with pytest.raises(error, match=words):
         rbo.minimize(**call | keywords)
+
+
+@pytest.mark.parametrize("name", ["lbfgs", "cg", "trust"])
+def test_an_unscaled_feature_is_solved_or_reported(name, dtype):
+    def fit(seed, scale):
+        features = jax.random.normal(jax.random.key(seed), (100, 3), dtype).at[:, 0].mul(scale)
+        residual = lambda x: jnp.mean((features @ x - features.sum(1)) ** 2)  # noqa: E731
+        return rbo.minimize(residual, jnp.zeros(3, dtype), solver=SOLVERS[name])
+
+    scales = [300, 1e3, 3e3, 1e4] if dtype == np.float32 else [1e5, 1e6, 1e7, 1e8]
+    lanes = jax.vmap(fit)(jnp.arange(40), jnp.tile(jnp.array(scales, dtype), 10))
+    solved = np.abs(lanes.x - 1).max(1) < 1e-2
+    assert solved.mean() >= 0.75
+    assert lanes.converged.any()
+    assert solved[lanes.converged].all()
+
+
+@pytest.mark.parametrize("name", ["lbfgs", "trust"])
+def test_a_small_start_leaves_its_plateau(name):
+    start, target = np.float32([1e-4, 1, 1]), np.float32([1, 2, 3])
+    for manifold, shape in ((rbo.Positive(), np.asarray), (rbo.SPD(), np.diag)):
+        keywords = {"manifold": manifold, "solver": SOLVERS[name]}
+        sol = rbo.minimize(
+            lambda x, t: jnp.sum((x - t) ** 2), shape(start), (shape(target),), **keywords
+        )
+        assert sol.converged
+        assert_allclose(sol.x, shape(target), atol=1e-3)

@@ -144,8 +144,10 @@ def test_geometry_asks_for_exact_products():
     for manifold, shape in MANIFOLDS.values():
         x = jax.ShapeDtypeStruct(shape, jnp.float32)
         step = lambda x, u, m=manifold: m.retract(x, m.gradient(x, u))  # noqa: E731
-        lines = jax.jit(step).lower(x, x).as_text().splitlines()
-        assert all("HIGHEST" in line for line in lines if "dot_general" in line), manifold
+        lines = (
+            jax.export.export(jax.jit(step), platforms=["cuda"])(x, x).mlir_module().splitlines()
+        )
+        assert all("HIGHEST" in line for line in lines if "stablehlo.dot_general" in line), manifold
 
 
 @pytest.mark.parametrize(
