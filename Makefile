@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 RUN := $(VENV)/bin/python
+EXPERIMENTS := matrix_similarity method_comparison oracle_complexity spdnet_robustness \
+	hyper_representation robust_estimation domain_adaptation meta_learning low_rank_adaptation \
+	hyper_cleaning
 
 .PHONY: demo experiments test lint bench clean
 
@@ -9,8 +12,7 @@ demo: $(VENV)/experiments.installed
 	$(RUN) -m experiments.demo
 
 experiments: $(VENV)/experiments.installed
-	$(RUN) -m experiments.matrix_similarity
-	$(RUN) -m experiments.spdnet_robustness
+	for name in $(EXPERIMENTS); do $(RUN) -m experiments.$$name || exit; done
 
 test: $(VENV)/dev.installed
 	$(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+import jaxopt_rbo as rbo
 
 COLOURS = {
     "default": "#0072B2",
@@ -27,6 +30,15 @@ def parser_for(description: str | None, figure: str) -> argparse.ArgumentParser:
     default = Path("results") / figure
     parser.add_argument("--figure", type=Path, default=default, help="where to save the figure")
     return parser
+
+
+def options_for(
+    description: str | None, name: str, argv: Sequence[str] | None
+) -> argparse.Namespace:
+    """The options of an experiment that has only a seed and a figure."""
+    parser = parser_for(description, f"{name}.png")
+    parser.add_argument("--seed", type=int, default=0, help="draws the data and the start")
+    return parser.parse_args(argv)
 
 
 def count(text: str) -> int:
@@ -56,6 +68,13 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
     print(f"\n{title}")
     for row in cells:
         print("  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip())
+
+
+def draw_history(panel: Axes, solution: rbo.Solution, label: str, field: str = "value") -> None:
+    rows = getattr(solution.history, field)[: int(solution.steps) + 1]
+    panel.plot(np.arange(1, len(rows) + 1), rows, label=label)
+    panel.set(xlabel="outer step", xscale="log")
+    panel.legend(loc="lower left", framealpha=0.6, edgecolor="none")
 
 
 def panels(columns: int) -> tuple[Figure, list[Axes]]:

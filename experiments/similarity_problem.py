@@ -4,6 +4,7 @@ Find the W on the Stiefel manifold that best aligns two data sets X and Y, under
 that the lower level fits to their covariances.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,6 +29,18 @@ def lower(w: Array, m: Array, x: Array, y: Array) -> Array:
 PROBLEM = rbo.Bilevel(upper, lower, x_manifold=rbo.Stiefel(), y_manifold=rbo.SPD())
 
 
+def _on_rows(fn: Callable[..., Array]) -> Callable[..., Array]:
+    def estimate(w: Array, m: Array, rows: Array, x: Array, y: Array) -> Array:
+        scale = (len(x) / len(rows)) ** 0.5
+        return fn(w, m, scale * x[rows], scale * y[rows])
+
+    return estimate
+
+
+BATCHED = rbo.Bilevel(_on_rows(upper), _on_rows(lower), rbo.Stiefel(), rbo.SPD())
+"""The same problem, with an array of row numbers as its batch."""
+
+
 class Instance(NamedTuple):
     w0: NDArray
     m0: NDArray
@@ -45,13 +58,17 @@ def make_instance(n: int, d: int, r: int, seed: int, dtype: DTypeLike = np.float
 
 
 def true_grad_norm(w: ArrayLike, instance: Instance) -> float:
-    """The norm of the Riemannian gradient of `F(W) = upper(W, M*(W))`, in float64 NumPy.
+    return float(np.linalg.norm(true_gradient(w, instance)))
+
+
+def true_gradient(w: ArrayLike, instance: Instance) -> NDArray:
+    """The Riemannian gradient of `F(W) = upper(W, M*(W))`, in float64 NumPy.
 
     M* solves `M A M = B`, so with `R = A^(1/2)` it is `R^-1 (R B R)^(1/2) R^-1`.
     """
     w, x, y = (np.asarray(a, np.float64) for a in (w, instance.x, instance.y))
     if not np.all(np.isfinite(w)):
-        return np.inf
+        return np.full_like(w, np.inf)
     values, vectors = np.linalg.eigh(x.T @ x)
     root = (vectors * np.sqrt(values)) @ vectors.T
     values, vectors = np.linalg.eigh(root @ (w @ y.T @ y @ w.T + RIDGE * np.eye(len(w))) @ root)
@@ -59,4 +76,4 @@ def true_grad_norm(w: ArrayLike, instance: Instance) -> float:
     target = left.T @ (x.T @ y @ w.T + w @ y.T @ x) @ left
     in_b = right @ (target / (roots[:, None] + roots)) @ right.T
     euclidean = -(left * roots) @ left.T @ x.T @ y - in_b @ w @ y.T @ y
-    return float(np.linalg.norm(euclidean - w @ (w.T @ euclidean + euclidean.T @ w) / 2))
+    return euclidean - w @ (w.T @ euclidean + euclidean.T @ w) / 2

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 VOWELS = Path(__file__).parent / "data" / "japanese_vowels_spd.npz"
 
 FORMAT = (
-    "an .npz file with C (N x n x n SPD matrices), y (N labels) and optionally is_test (N booleans)"
+    "an .npz file with C (N x n x n SPD matrices) or pixels (N x views x n), y (N labels) and "
+    "optionally is_test (N booleans)"
 )
+_MAX_PIXELS = 1024
 
 
 class Samples(NamedTuple):
@@ -46,6 +48,8 @@ def load(path: Path = VOWELS) -> Dataset:
     """Read and check a file. Labels may be any integers or strings."""
     with np.load(path) as file:
         arrays = dict(file)
+    if "C" not in arrays and "pixels" in arrays:
+        arrays["C"] = _covariances(arrays["pixels"])
     if missing := {"C", "y"} - arrays.keys():
         raise ValueError(f"it lacks {' and '.join(sorted(missing))}; it holds {sorted(arrays)}")
     matrices, count = _checked_matrices(arrays["C"]), len(arrays["C"])
@@ -64,6 +68,21 @@ def load(path: Path = VOWELS) -> Dataset:
             f"class needs {needed}"
         )
     return Dataset(Samples(matrices, labels), len(classes), is_test)
+
+
+def _covariances(views: NDArray) -> NDArray:
+    """Each set's covariance, plus a thousandth of its trace on the diagonal."""
+    if views.ndim != 3 or views.shape[1] < 2 or views.dtype.kind not in "fiu":
+        raise ValueError(
+            f"pixels must be N x views x n numbers, but is {views.shape} {views.dtype}"
+        )
+    if views.shape[2] > _MAX_PIXELS:
+        raise ValueError(
+            f"pixels has {views.shape[2]} for each view, and the limit is {_MAX_PIXELS}"
+        )
+    centred = views - views.mean(1, keepdims=True, dtype=np.float64)
+    matrices = centred.mT @ centred / (views.shape[1] - 1)
+    return matrices + 1e-3 * np.einsum("nii->n", matrices)[:, None, None] * np.eye(views.shape[2])
 
 
 def _checked_matrices(given: NDArray) -> NDArray:

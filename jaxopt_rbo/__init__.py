@@ -1,9 +1,12 @@
 """Optimisation with geometry in JAX: Riemannian bilevel solvers on a core of manifolds."""
 
-from jaxopt_rbo import linalg, nn
-from jaxopt_rbo.api import hypergradient, minimize, solve
-from jaxopt_rbo.bilevel.presets import adarhd, implicit_lbfgs, rhgd
-from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo import linalg, nn, parts
+from jaxopt_rbo.api import hypergradient, minimax, minimize, solve
+from jaxopt_rbo.bilevel.assembly import adaptive_soba, double_loop, hypergradient_link
+from jaxopt_rbo.bilevel.fixed_step_presets import rf2sa, rhgd, riebo, riesbo, rshgd
+from jaxopt_rbo.bilevel.link import LinkState
+from jaxopt_rbo.bilevel.presets import adarhd, adarhd_s, d_tfbo, implicit_lbfgs, s_tfbo
+from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.checks import check_gradient, check_hessian, check_manifold
 from jaxopt_rbo.descent.bridge import riemannian
 from jaxopt_rbo.descent.presets import (
@@ -58,6 +61,8 @@ __all__ = [
     "Grassmann",
     "History",
     "IsometricManifold",
+    "LevelBatches",
+    "LinkState",
     "Lorentz",
     "Manifold",
     "MinimizeCounts",
@@ -74,23 +79,35 @@ __all__ = [
     "Status",
     "Stiefel",
     "adanorm",
+    "adaptive_soba",
     "adarhd",
+    "adarhd_s",
     "barzilai_borwein",
     "check_gradient",
     "check_hessian",
     "check_manifold",
     "conjugate_gradient",
+    "d_tfbo",
     "dog",
+    "double_loop",
     "gradient_descent",
     "hypergradient",
+    "hypergradient_link",
     "implicit_lbfgs",
     "lbfgs",
     "linalg",
     "manifold_field",
+    "minimax",
     "minimize",
     "nn",
+    "parts",
+    "rf2sa",
     "rhgd",
+    "riebo",
     "riemannian",
+    "riesbo",
+    "rshgd",
+    "s_tfbo",
     "solve",
     "trust_region",
 ]

@@ -9,12 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.bilevel.assembly import adaptive_soba
+from jaxopt_rbo.bilevel.minimax import run_minimax
 from jaxopt_rbo.bilevel.newton import MAX_PASSES
 from jaxopt_rbo.bilevel.presets import implicit_lbfgs
-from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.bilevel.problem import Bilevel, as_level_batches, check_problem
 from jaxopt_rbo.bilevel.programs import exact_hypergradient, run_solver
 from jaxopt_rbo.bilevel.solver import BilevelSolver
-from jaxopt_rbo.descent.bridge import Riemannian, check_optimiser
+from jaxopt_rbo.descent.bridge import Riemannian, bare_rule, check_optimiser
 from jaxopt_rbo.descent.method import Method, MonitoredMethod
 from jaxopt_rbo.descent.minimize import run_method
 from jaxopt_rbo.descent.presets import dog, lbfgs
@@ -108,6 +110,7 @@ def solve(
     tol: ArrayLike | None = None,
     max_steps: int | None = None,
     key: Array | None = None,
+    batches: PyTree = None,
     has_aux: bool = False,
     history: bool = False,
 ) -> Solution:
@@ -122,25 +125,61 @@ def solve(
         x0: the upper start, any pytree.
         y0: the lower start. It need not solve the lower problem.
         args: passed on to both objectives. Data belongs here, so that new data needs no compiling.
-        solver: `rbo.adarhd(...)`, `rbo.rhgd(...)`, or by default `rbo.implicit_lbfgs()`.
+        solver: such as `rbo.adarhd(...)` or `rbo.double_loop(...)`. The default is
+            `rbo.implicit_lbfgs()`, or with batches `rbo.adaptive_soba()`.
         tol: the bound on the hypergradient's norm, not its square. The default suits the dtype and
             does not depend on the scale of either objective.
-        max_steps: the cap on outer steps: 2,000 for the default solver, 10,000 for the others.
-        key: for solvers that draw random numbers; these three draw none.
+        max_steps: the cap on outer steps: 2,000 for `implicit_lbfgs`, 10,000 for the others.
+        key: seeds the draws of batches, and the random Neumann estimator.
+        batches: arrays whose first axis runs over batches, or a function `key -> batch`; or
+            `rbo.LevelBatches(upper, lower)` with one of those for each level. The objectives are
+            then the means of `fn(x, y, batch, *args)`.
         has_aux: whether `upper` returns a pair `(value, aux)`.
         history: whether to record every step in `sol.history`.
 
     Raises:
         ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
     """
-    _check_problem(problem)
-    method = _method_of(_DEFAULT_BILEVEL_SOLVER if solver is None else solver)
+    check_problem(problem)
+    sources = as_level_batches(batches, key)
+    if solver is None:
+        solver = _DEFAULT_BILEVEL_SOLVER if sources is None else adaptive_soba()
+    method = _method_of(solver)
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     max_steps = method.default_max_steps if max_steps is None else max_steps
     limits, rows = _limits(tol, max_steps), _length(max_steps, history, "history")
-    solution = run_solver(problem, x0, y0, as_args(args), method, limits, has_aux, rows)
+    solution = run_solver(
+        problem, x0, y0, as_args(args), sources, key, method, limits, has_aux, rows
+    )
     starts = (x0, problem.x_manifold, "x0"), (y0, problem.y_manifold, "y0")
     _raise_if_invalid(solution.status_code, *starts)
+    return solution
+
+
+def minimax(
+    fn: Callable[..., Any],
+    x0: PyTree,
+    y0: PyTree,
+    args: PyTree = (),
+    *,
+    x_manifold: PyTree = None,
+    y_manifold: PyTree = None,
+    tol: ArrayLike | None = None,
+    max_steps: int = 2000,
+    has_aux: bool = False,
+    history: bool = False,
+) -> Solution:
+    """Minimise over x the maximum over y of `fn(x, y, *args)`, with first derivatives only.
+
+    L-BFGS runs at both levels, the inner one from its last solution. The maximum must be smooth in
+    x, as it is where the maximiser is unique; at a kink the run ends STALLED. The other arguments,
+    the result and its derivatives are as for `solve`.
+    """
+    x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
+    limits, rows = _limits(tol, max_steps), _length(max_steps, history, "history")
+    manifolds = x_manifold, y_manifold
+    solution = run_minimax(fn, x0, y0, as_args(args), manifolds, limits, has_aux, rows)
+    _raise_if_invalid(solution.status_code, (x0, x_manifold, "x0"), (y0, y_manifold, "y0"))
     return solution
 
 
@@ -170,7 +209,7 @@ def hypergradient(
             indefinite. Under `jit` or `vmap` the result is NaN instead.
         ValueError: if a concrete point is not on its manifold.
     """
-    _check_problem(problem)
+    check_problem(problem)
     x, y0 = as_point(x, "x"), as_point(y0, "y0")
     cap = as_count(MAX_PASSES if max_steps is None else max_steps, "max_steps", least=1)
     gradient, status = exact_hypergradient(problem, x, y0, as_args(args), cap, has_aux)
@@ -178,11 +217,6 @@ def hypergradient(
     if not isinstance(status, jax.core.Tracer) and (fault := Status(int(status))) != Status.RUNNING:
         raise RuntimeError(f"There is no hypergradient to trust ({fault}). {fault.message}")
     return gradient
-
-
-def _check_problem(problem: Any) -> None:
-    if not isinstance(problem, Bilevel):
-        raise TypeError(f"problem must be an rbo.Bilevel(upper, lower), got {problem!r}.")
 
 
 def _method_of(solver: Any) -> BilevelSolver:
@@ -205,7 +239,7 @@ def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
         manifold = module.manifold
     if isinstance(module, MonitoredMethod):
         return module, manifold
-    return Stepping(module.tx if isinstance(module, Riemannian) else solver), manifold
+    return Stepping(bare_rule(solver, "solver")), manifold
 
 
 def _limits(tol: ArrayLike | None, max_steps: int) -> Limits:

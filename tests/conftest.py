@@ -1,3 +1,6 @@
+import gc
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +12,16 @@ jax.config.update("jax_enable_x64", True)
 @pytest.fixture(params=[np.float32, np.float64])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def release_programs():
+    """Each compiled kernel holds memory maps, and Linux ends a process that has 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -11,7 +11,16 @@ import jax
 
 from experiments import report
 
-NAMES = ["similarity", "memory", "minimize", "adam", "karcher_gradient"]
+NAMES = [
+    "similarity",
+    "memory",
+    "minimize",
+    "adam",
+    "karcher_gradient",
+    "tuning",
+    "stochastic",
+    "spdnet_step",
+]
 
 
 def main() -> None:

@@ -1,12 +1,9 @@
-"""Matrix similarity as one writes it without manifolds: `optax.lbfgs` over an implicit solve.
-
-W is the Q factor of a free matrix, and M has a Cholesky factor with a logarithmic diagonal. The
-objectives are the functions that our solver gets.
-"""
+"""A bilevel problem as one solves it without this library: `optax.lbfgs` over an implicit solve."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +13,8 @@ import optax
 import optimistix
 from jax import Array
 
+from experiments.benchmarks.measure import fastest
+from experiments.report import timed
 from experiments.similarity_problem import lower, upper
 
 
@@ -24,7 +23,16 @@ class Tolerances(NamedTuple):
     linear: float
 
 
-InnerSolve = Callable[[Array, tuple[Array, Array, Array], Tolerances], Array]
+class Flat(NamedTuple):
+    """A problem in free variables."""
+
+    point: Callable[[Array], Array]
+    """The x that the free upper variable stands for."""
+    upper: Callable[..., Array]
+    lower: Callable[..., Array]
+
+
+InnerSolve = Callable[[Callable[..., Array], Array, Any, Tolerances], Array]
 
 _INNER_STEPS = 500
 
@@ -39,16 +47,19 @@ def definite(free: Array) -> Array:
     return factor @ factor.T
 
 
-def _free_lower(free: Array, args: tuple[Array, Array, Array]) -> Array:
-    w, x, y = args
-    # The unused upper triangle gets a penalty, so that the Hessian is not singular.
-    return lower(w, definite(free), x, y) + 0.02 * jnp.sum(jnp.triu(free, 1) ** 2)
+# W is the Q factor of a free matrix, and M has a Cholesky factor with a logarithmic diagonal. The
+# unused upper triangle gets a penalty, so that the Hessian is not singular.
+SIMILARITY = Flat(
+    orthonormal,
+    lambda w, free, *data: upper(w, definite(free), *data),
+    lambda w, free, *data: lower(w, definite(free), *data) + 0.02 * jnp.sum(jnp.triu(free, 1) ** 2),
+)
 
 
-def optimistix_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolerances) -> Array:
+def optimistix_solve(fn: Callable[..., Array], start: Array, args: Any, tol: Tolerances) -> Array:
     linear = lineax.CG(rtol=tol.linear, atol=tol.linear, stabilise_every=None)
     return optimistix.minimise(
-        _free_lower,
+        fn,
         optimistix.LBFGS(rtol=tol.lower, atol=tol.lower),
         start,
         args,
@@ -59,11 +70,9 @@ def optimistix_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolera
     ).value
 
 
-def jaxopt_solve(start: Array, args: tuple[Array, Array, Array], tol: Tolerances) -> Array:
+def jaxopt_solve(fn: Callable[..., Array], start: Array, args: Any, tol: Tolerances) -> Array:
     linear = functools.partial(jaxopt.linear_solve.solve_cg, tol=tol.linear, maxiter=_INNER_STEPS)
-    solver = jaxopt.LBFGS(
-        _free_lower, tol=tol.lower, maxiter=_INNER_STEPS, implicit_diff_solve=linear
-    )
+    solver = jaxopt.LBFGS(fn, tol=tol.lower, maxiter=_INNER_STEPS, implicit_diff_solve=linear)
     return solver.run(start, args).params
 
 
@@ -78,49 +87,89 @@ class Setup(NamedTuple):
 
 
 class Progress(NamedTuple):
-    w: Array
+    x: Array
     free: Array
     lower_start: Array
     state: optax.OptState
 
 
+class Task(NamedTuple):
+    problem: Flat
+    x0: Array
+    y0: Array
+    data: tuple[Any, ...]
+
+    def run(self, setup: Setup, steps: int, progress: Progress | None = None) -> Progress:
+        """Take this many steps of L-BFGS, in one compiled loop."""
+        progress = progress or _begin(self.x0, self.y0)
+        return _advance(
+            progress, self.data, steps, setup.tol, self.problem, PEERS[setup.peer], setup.warm
+        )
+
+    def tune(
+        self,
+        peer: str,
+        tolerances: Iterable[tuple[float, float]],
+        suffices: Callable[[Array], bool],
+        seconds: float,
+    ) -> tuple[float, Setup, int]:
+        """The peer's best time to an x that `suffices`, with the setup and the steps that give it.
+
+        The first setups get this many `seconds`, until one has succeeded.
+        """
+        found: list[tuple[float, Setup, int]] = []
+        for warm, tol in itertools.product((False, True), tolerances):
+            setup = Setup(peer, warm, Tolerances(*tol))
+            if steps := self._steps(setup, suffices, 1.5 * min(found)[0] if found else seconds):
+                found.append((fastest(functools.partial(self.run, setup, steps), 3), setup, steps))
+        return min(found)
+
+    def _steps(self, setup: Setup, suffices: Callable[[Array], bool], seconds: float) -> int | None:
+        progress = self.run(setup, 0)
+        for steps in itertools.count(1):
+            progress, took = timed(functools.partial(self.run, setup, 1, progress))
+            if (seconds := seconds - took) < 0:
+                break
+            if suffices(progress.x):
+                return steps
+        return None
+
+
 @jax.jit
-def begin(w: Array) -> Progress:
-    state = optax.lbfgs().init(w)
+def _begin(x: Array, y: Array) -> Progress:
+    state = optax.lbfgs().init(x)
     # Strong types, as later states have, so that resuming does not compile again.
     state = jax.tree.map(lambda leaf: jax.lax.convert_element_type(leaf, leaf.dtype), state)
-    return Progress(w, w, jnp.zeros((len(w), len(w)), w.dtype), state)
+    return Progress(x, x, y, state)
 
 
-def advance(progress: Progress, x: Array, y: Array, steps: int, setup: Setup) -> Progress:
-    """Take this many steps of L-BFGS, in one compiled loop."""
-    return _advance(progress, x, y, steps, setup.tol, PEERS[setup.peer], setup.warm)
-
-
-@functools.partial(jax.jit, static_argnames=("inner", "warm"))
+@functools.partial(jax.jit, static_argnames=("problem", "inner", "warm"))
 def _advance(
     progress: Progress,
-    x: Array,
-    y: Array,
+    data: tuple[Any, ...],
     steps: int,
     tol: Tolerances,
+    problem: Flat,
     inner: InnerSolve,
     warm: bool,
 ) -> Progress:
+    def solve(x: Array, start: Array) -> Array:
+        return inner(lambda y, args: problem.lower(args[0], y, *args[1]), start, (x, data), tol)
+
     def objective(free: Array, start: Array) -> Array:
-        w = orthonormal(free)
-        return upper(w, definite(inner(start, (w, x, y), tol)), x, y)
+        x = problem.point(free)
+        return problem.upper(x, solve(x, start), *data)
 
     value_and_grad = optax.value_and_grad_from_state(objective)
 
     def step(_: Array, progress: Progress) -> Progress:
-        w, free, start, state = progress
+        x, free, start, state = progress
         if warm:
-            start = inner(start, (w, x, y), tol)
+            start = solve(x, start)
         value, grad = value_and_grad(free, start=start, state=state)
         updates, state = optax.lbfgs().update(
             grad, state, free, value=value, grad=grad, value_fn=objective, start=start
         )
-        return Progress(orthonormal(free + updates), free + updates, start, state)
+        return Progress(problem.point(free + updates), free + updates, start, state)
 
     return jax.lax.fori_loop(0, steps, step, progress)

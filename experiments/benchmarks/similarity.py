@@ -17,8 +17,8 @@ import optax
 
 import jaxopt_rbo as rbo
 from experiments import report
-from experiments.benchmarks import jax_peers, torch_peer
-from experiments.benchmarks.jax_peers import Setup, Tolerances
+from experiments.benchmarks import jax_peers
+from experiments.benchmarks.jax_peers import Setup
 from experiments.benchmarks.measure import fastest, in_new_process
 from experiments.similarity_problem import PROBLEM, Instance, make_instance, true_grad_norm
 
@@ -44,36 +44,15 @@ def time_ours(
     return fastest(run)
 
 
-def jax_peer(instance: Instance, setup: Setup, steps: int) -> Callable[[], jax_peers.Progress]:
-    w, _, x, y = jax.device_put(instance)
-    return lambda: jax_peers.advance(jax_peers.begin(w), x, y, steps, setup)
-
-
-def steps_needed(instance: Instance, setup: Setup, seconds: float) -> int | None:
-    """The steps to reach the fine tolerance, or None if they take longer than `seconds`."""
-    progress, (_, _, x, y) = jax_peer(instance, setup, 0)(), jax.device_put(instance)
-    for steps in itertools.count(1):
-        progress, took = report.timed(
-            functools.partial(jax_peers.advance, progress, x, y, 1, setup)
-        )
-        if (seconds := seconds - took) < 0:
-            break
-        if true_grad_norm(progress.w, instance) <= FINE:
-            return steps
-    return None
-
-
-def tune(instance: Instance, peer: str) -> tuple[float, Setup, int]:
-    """The peer's best time on this instance, with the setup and the steps that give it."""
-    found: list[tuple[float, Setup, int]] = []
-    for warm, tol in itertools.product((False, True), TOLERANCES):
-        setup = Setup(peer, warm, Tolerances(*tol))
-        if steps := steps_needed(instance, setup, 1.5 * min(found)[0] if found else 5.0):
-            found.append((fastest(jax_peer(instance, setup, steps), 3), setup, steps))
-    return min(found)
+def as_task(instance: Instance) -> jax_peers.Task:
+    w, m, *data = jax.device_put(instance)
+    return jax_peers.Task(jax_peers.SIMILARITY, w, 0 * m, tuple(data))
 
 
 def time_torch(instance: Instance) -> float:
+    # Imported here, since each first call starts a process that imports this module.
+    from experiments.benchmarks import torch_peer
+
     steps = next(
         steps
         for steps, w in enumerate(torch_peer.adarhd(instance, LEARNING_RATE), 1)
@@ -88,9 +67,12 @@ def time_torch(instance: Instance) -> float:
 def first_call(instance: Instance, setup: Setup | None = None, steps: int = 0) -> float:
     """Tracing, compiling and running, without imports. With no setup, ours."""
     jax.config.update("jax_enable_x64", True)
-    return report.timed(
-        ours(instance, FINE) if setup is None else jax_peer(instance, setup, steps)
-    )[1]
+    run = (
+        ours(instance, FINE)
+        if setup is None
+        else functools.partial(as_task(instance).run, setup, steps)
+    )
+    return report.timed(run)[1]
 
 
 def measure(n: int, seed: int) -> dict[str, float]:
@@ -98,7 +80,9 @@ def measure(n: int, seed: int) -> dict[str, float]:
     with jax.enable_x64(True):
         times = {"fine": time_ours(instance, FINE), "first": in_new_process(first_call, instance)}
         for peer in jax_peers.PEERS:
-            times[peer], setup, steps = tune(instance, peer)
+            times[peer], setup, steps = as_task(instance).tune(
+                peer, TOLERANCES, lambda w: true_grad_norm(w, instance) <= FINE, 5.0
+            )
             times[f"first {peer}"] = in_new_process(first_call, instance, setup, steps)
     return times | {
         "coarse": time_ours(single, COARSE),

@@ -11,25 +11,32 @@ from jaxopt_rbo.manifolds.chart import Leaves
 
 
 def with_implicit_derivatives(
-    oracles: Oracles, solution: Solution, sources: list[Array], has_aux: bool
+    oracles: Oracles,
+    solution: Solution,
+    sources: list[Array],
+    has_aux: bool,
+    lower_is_strict: bool = True,
 ) -> Solution:
-    """A frozen solution, with x and y as leaves, made a function of the objectives' data.
+    """A frozen solution, with x and y as leaves, as pytrees that depend on the data.
 
     Args:
         oracles: the problem.
         solution: what `run_frozen` returned.
         sources: all that the run depended on.
         has_aux: whether the upper objective has a second output.
+        lower_is_strict: whether the run has probed the lower Hessian, so that no product need.
     """
-    upper, lower, trusted = oracles.upper, oracles.lower, solution.converged
+    spoiled = independent(solution, sources, jnp.bool_(False))
+    if not oracles.whole:
+        return _rebuilt(oracles, spoiled)
+    (upper, lower), trusted = oracles.whole, solution.converged
 
     def lower_value(given: PyTree, y: Leaves) -> Array:
         return lower.finish(given[0], given[1], y)[0]
 
     def respond(data: PyTree, x: Leaves) -> Leaves:
         _, lower_data, found_y = data
-        # The certificate has probed the lower Hessian, and every product below would repeat that.
-        strict = found_y._replace(is_strict=True)
+        strict = found_y._replace(is_strict=lower_is_strict)
         return minimiser((lower_data, lower.features(lower_data, x)), strict, fn=lower_value)
 
     def upper_output(data: PyTree, x: Leaves) -> tuple[Array, PyTree]:
@@ -46,4 +53,9 @@ def with_implicit_derivatives(
     value = minimum(data, x, solution.value, trusted, fn=reduced)
     aux = upper_output(data, x)[1] if has_aux else None
     x, y, value, aux = independent((x, respond(data, x), value, aux), sources, trusted)
-    return independent(solution, sources, jnp.bool_(False)).replace(x=x, y=y, value=value, aux=aux)
+    return _rebuilt(oracles, spoiled.replace(x=x, y=y, value=value, aux=aux))
+
+
+def _rebuilt(oracles: Oracles, solution: Solution) -> Solution:
+    x, y = oracles.x_layout.rebuild(solution.x), oracles.y_layout.rebuild(solution.y)
+    return solution.replace(x=x, y=y)

@@ -15,7 +15,6 @@ from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Operator, cg, probe
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.manifolds.chart import Chart
-from jaxopt_rbo.manifolds.layout import variables_of
 
 UserPreconditioner = Callable[..., PyTree]
 
@@ -84,13 +83,5 @@ class HessianSolver(NamedTuple):
 
     def _ask_user(self, r: Array) -> Array:
         assert self.user_preconditioner is not None
-        oracles = self.problem.oracles
-        x, y = (
-            oracles.x_layout.rebuild(self.problem.x.point),
-            oracles.y_layout.rebuild(self.y.point),
-        )
-        tangent = oracles.y_layout.tangent_tree(self.y.tangent(r))
-        answer = variables_of(self.user_preconditioner(x, y, tangent, *oracles.args))
-        if [leaf.shape for leaf in answer] != [leaf.shape for leaf in self.y.point]:
-            raise ValueError("preconditioner(x, y, r, *args) must return arrays shaped like r.")
-        return self.y.coordinates(answer)
+        problem = self.problem
+        return problem.oracles.ask(self.user_preconditioner, "preconditioner", problem.x, self.y, r)

@@ -1,5 +1,6 @@
 """Gradients, Hessian products and cross products of a bilevel problem, in chart coordinates."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
+from jaxopt_rbo.descent.objective import Function
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.loop.batches import Sampled, averageable, seed_of
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
@@ -20,32 +23,59 @@ from jaxopt_rbo.manifolds.layout import Layout, variables_of
 
 
 class Oracles:
-    """A problem bound to its arguments and to the shapes of its variables."""
+    """A problem bound to its arguments and to the shapes of its variables.
+
+    Attributes:
+        whole: the two objectives, or their means over stacked batches; empty if any are sampled.
+        sampled: the two objectives on the batch of a ticket, their last input beside x; or None.
+    """
 
     def __init__(
-        self, problem: Bilevel, x: PyTree, y: PyTree, args: tuple[Any, ...], has_aux: bool
+        self,
+        problem: Bilevel,
+        x: PyTree,
+        y: PyTree,
+        args: tuple[Any, ...],
+        has_aux: bool,
+        batches: LevelBatches | None = None,
+        key: Array | None = None,
+        upper_name: str = "upper",
     ) -> None:
         self.x_layout = Layout.of(x, problem.x_manifold, "x")
         self.y_layout = Layout.of(y, problem.y_manifold, "y")
-        self.args = args
+        self.args, self.seed = args, seed_of(key)
         x, y = variables_of(x), variables_of(y)
         self.dtype = jnp.result_type(*x, *y)
         dtypes = [leaf.dtype for leaf in x + y]
+        levels = (problem.upper, upper_name, has_aux), (problem.lower, "lower", False)
+        for fn, name, _ in levels:
+            check_signature(fn, name, ("x", "y", "batch") if batches else ("x", "y"), len(args))
 
-        def staged(fn: Callable[..., Any], name: str, has_aux: bool) -> Staged:
-            check_signature(fn, name, ("x", "y"), len(args))
+        def call(level: int, x: Leaves, y: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
+            fn, name, has_aux = levels[level]
+            output = fn(self.x_layout.rebuild(x), self.y_layout.rebuild(y), *batch, *args)
+            value, aux = check_output(output, name, has_aux)
+            dtypes.append(value.dtype)
+            return value.astype(self.dtype), averageable(aux) if batches else aux
 
-            def on_leaves(x: Leaves, y: Leaves) -> tuple[Array, PyTree]:
-                output = fn(self.x_layout.rebuild(x), self.y_layout.rebuild(y), *args)
-                value, aux = check_output(output, name, has_aux)
-                dtypes.append(value.dtype)
-                return value.astype(self.dtype), aux
+        def on_all(level: int, x: Leaves, y: Leaves) -> tuple[Array, PyTree]:
+            if batches is None:
+                return call(level, x, y)
+            on_batch, source = functools.partial(call, level, x, y), batches[level]
+            return on_batch(None) if source is None else source.average(on_batch)
 
+        def on_one(level: int, inputs: Leaves, y: Leaves) -> tuple[Array, PyTree]:
+            *x, ticket = inputs
+            source = batches[level] if batches else None
+            return call(level, x, y, None if source is None else source.draw(ticket))
+
+        def both(fn: Callable[..., Any], inputs: Leaves) -> tuple[Staged, ...]:
             with full_precision():
-                return stage(on_leaves, x, y)
+                return tuple(stage(functools.partial(fn, level), inputs, y) for level in (0, 1))
 
-        self.upper = staged(problem.upper, "upper", has_aux)
-        self.lower = staged(problem.lower, "lower", False)
+        finite = not any(isinstance(source, Sampled) for source in batches or ())
+        self.whole = both(on_all, x) if finite else ()
+        self.sampled = both(on_one, [*x, jnp.uint32(0)]) if batches else None
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def x_chart(self, x: Leaves) -> Chart:
@@ -55,17 +85,27 @@ class Oracles:
         return Chart.at(self.y_layout.manifolds, y, self.dtype)
 
     def blank_aux(self) -> PyTree:
-        return self.upper.zeros()[1]
+        return (self.sampled or self.whole)[0].zeros()[1]
+
+    def ask(self, fn: Callable[..., PyTree], name: str, x: Chart, y: Chart, m: Array) -> Array:
+        """Apply a user's `fn(x, y, r, *args)` to the tangent vector r at y with coordinates m."""
+        points = self.x_layout.rebuild(x.point), self.y_layout.rebuild(y.point)
+        answer = variables_of(fn(*points, self.y_layout.tangent_tree(y.tangent(m)), *self.args))
+        if [leaf.shape for leaf in answer] != [leaf.shape for leaf in y.point]:
+            raise ValueError(f"{name}(x, y, r, *args) must return arrays shaped like r.")
+        return y.coordinates(answer)
 
 
-class Upper(NamedTuple):
-    """The upper objective at one pair."""
+class FirstOrder(NamedTuple):
+    """One objective at one pair."""
 
     value: Array
     aux: PyTree
     gradient: Array
     """In y."""
     feature_gradient: Leaves
+    function: Function
+    """The objective as a function of y."""
 
 
 class Lower(NamedTuple):
@@ -76,49 +116,85 @@ class Lower(NamedTuple):
     hessian: Operator
     """Its results still need projecting."""
     cross: Callable[[Array], Leaves]
+    function: Function
 
 
 class Slice:
-    """The problem at one x. What depends on x alone, its features, is computed here once."""
+    """The problem at one x. What depends on x alone, its features, is computed here once.
 
-    def __init__(self, oracles: Oracles, x: Chart) -> None:
+    With `tickets`, one for each level, it is the problem on those batches.
+    """
+
+    def __init__(
+        self, oracles: Oracles, x: Chart, tickets: tuple[Array, Array] | None = None
+    ) -> None:
         self.oracles, self.x = oracles, x
+        self._parts = oracles.sampled if tickets and oracles.sampled else oracles.whole
+        extras = [[number] for number in tickets] if tickets else [[], []]
 
         def features(x: Leaves) -> tuple[PyTree, PyTree]:
-            both = [part.features(part.data, x) for part in (oracles.upper, oracles.lower)]
+            pairs = zip(self._parts, extras, strict=True)
+            both = [part.features(part.data, x + extra) for part, extra in pairs]
             return eqx.partition(both, eqx.is_inexact_array)
 
-        self._features, self._pull_features, self._indices = jax.vjp(
-            features, x.point, has_aux=True
+        self._features, self._pull_features, self._indices = with_quick_products(
+            lambda x: jax.vjp(features, x, has_aux=True), x.point
         )
 
-    def upper(self, y: Chart) -> Upper:
-        def value(features: Leaves, y: Leaves) -> tuple[Array, PyTree]:
-            part = self.oracles.upper
-            return part.finish(part.data, eqx.combine(features, self._indices[0]), y)
+    def function(self, level: int) -> Function:
+        """The upper (0) or the lower (1) objective as a function of y."""
+        return functools.partial(self._finish, level, self._features[level])
 
-        differentiate = jax.value_and_grad(value, argnums=(0, 1), has_aux=True)
-        (f, aux), (in_features, in_y) = with_quick_products(
-            differentiate, self._features[0], y.point
-        )
-        return Upper(f, aux, y.gradient(in_y), in_features)
+    def upper(self, y: Chart) -> FirstOrder:
+        return self._first_order(0, y)
+
+    def lower_gradient(self, y: Chart) -> FirstOrder:
+        return self._first_order(1, y)
 
     def lower(self, y: Chart) -> Lower:
+        def gradient(features: Leaves, y: Leaves) -> tuple[Leaves, Array]:
+            value, euclidean = jax.value_and_grad(lambda y: self._finish(1, features, y)[0])(y)
+            return euclidean, value
+
         # One pullback of the gradient gives both second derivatives, also through a `custom_vjp`.
-        def linearize(features: Leaves, y: Leaves) -> tuple[Leaves, Callable[..., Any], Array]:
-            return jax.vjp(self._lower_gradient, features, y, has_aux=True)
-
-        euclidean, pull, value = with_quick_products(linearize, self._features[1], y.point)
+        euclidean, pull, value = with_quick_products(
+            lambda *inputs: jax.vjp(gradient, *inputs, has_aux=True), self._features[1], y.point
+        )
         hessian = y.hessian(euclidean, lambda u: with_quick_products(lambda u: pull(u)[1], u))
-        return Lower(value, y.gradient(euclidean), hessian, lambda v: pull(y.tangent(v))[0])
 
-    def hypergradient(self, upper: Upper, lower: Lower, v: Array) -> Array:
+        def cross(v: Array) -> Leaves:
+            return with_quick_products(lambda u: pull(u)[0], y.tangent(v))
+
+        return Lower(value, y.gradient(euclidean), hessian, cross, self.function(1))
+
+    def hypergradient(self, upper: FirstOrder, lower: Lower, v: Array) -> Array:
         """`grad_x f - J[v]`, which is the gradient of F if y and v solve their problems."""
-        (euclidean,) = self._pull_features([upper.feature_gradient, lower.cross(-v)])
+        return self._pull([upper.feature_gradient, lower.cross(-v)])
+
+    def x_gradient(
+        self, upper: FirstOrder | None = None, lower: FirstOrder | None = None, weight: Any = 1
+    ) -> Array:
+        """The partial gradient of `f + weight * g`, without a level that is None."""
+        slopes = jax.tree.map(jnp.zeros_like, self._features)
+        if upper is not None:
+            slopes[0] = upper.feature_gradient
+        if lower is not None:
+            slopes[1] = jax.tree.map(lambda a: (weight * a).astype(a.dtype), lower.feature_gradient)
+        return self._pull(slopes)
+
+    def _pull(self, slopes: PyTree) -> Array:
+        (euclidean,) = with_quick_products(self._pull_features, slopes)
         # A second projection removes what rounding leaves of a large normal part.
         return self.x.project(self.x.gradient(euclidean))
 
-    def _lower_gradient(self, features: Leaves, y: Leaves) -> tuple[Leaves, Array]:
-        part, features = self.oracles.lower, eqx.combine(features, self._indices[1])
-        value, gradient = jax.value_and_grad(lambda y: part.finish(part.data, features, y)[0])(y)
-        return gradient, value
+    def _first_order(self, level: int, y: Chart) -> FirstOrder:
+        finish = functools.partial(self._finish, level)
+        differentiate = jax.value_and_grad(finish, argnums=(0, 1), has_aux=True)
+        (value, aux), (in_features, in_y) = with_quick_products(
+            differentiate, self._features[level], y.point
+        )
+        return FirstOrder(value, aux, y.gradient(in_y), in_features, self.function(level))
+
+    def _finish(self, level: int, features: Leaves, y: Leaves) -> tuple[Array, PyTree]:
+        part = self._parts[level]
+        return part.finish(part.data, eqx.combine(features, self._indices[level]), y)

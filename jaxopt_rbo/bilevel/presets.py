@@ -1,21 +1,19 @@
-"""The bilevel solvers, each an optax transformation of the pair (x, y)."""
+"""The default and the adaptive bilevel solvers, each an optax transformation of the pair (x, y)."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.bilevel.double_loop import DoubleLoop
+from jaxopt_rbo.bilevel import parts
+from jaxopt_rbo.bilevel.assembly import Move, double_loop
 from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner
-from jaxopt_rbo.bilevel.inner_rules import ConjugateGradient, Descent, GradientDescent
 from jaxopt_rbo.bilevel.quasi_newton import QuasiNewton
-from jaxopt_rbo.descent.rules import AdaNorm, FixedStep, as_transformation
+from jaxopt_rbo.bilevel.single_loop import AdaptiveSingleLoop
+from jaxopt_rbo.descent.rules import AdaNorm, as_transformation
 from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice
-
-Move = Literal["retract", "exp"]
-
-_CG_STEPS = 50
 
 
 def implicit_lbfgs(
@@ -79,78 +77,70 @@ def adarhd(
         move: "retract" or "exp", the map that takes each step.
     """
     check_choice(linear_solver, "linear_solver", ("cg", "gd"))
-    start = 1 / as_setting(learning_rate, "learning_rate")
     outer, lower, linear = (
-        as_transformation(AdaNorm(start if value is None else as_setting(value, name)))
-        for name, value in (("a0", a0), ("b0", b0), ("c0", c0))
+        as_transformation(AdaNorm(s)) for s in _starts(learning_rate, a0, b0, c0)
     )
-    fewest = as_count(min_inner_steps, "min_inner_steps")
-    lower_cap = _cap(max_lower_steps, "max_lower_steps")
-    linear_cap = _cap(max_linear_steps, "max_linear_steps")
-    estimator: ConjugateGradient | GradientDescent
     if linear_solver == "cg":
-        estimator = _conjugate_gradient(linear_tol, max_linear_steps)
+        estimator = parts.cg(50 if max_linear_steps is None else max_linear_steps, tol=linear_tol)
     else:
-        tol = _tolerance(linear_tol, "linear_tol")
-        estimator = GradientDescent(Descent(linear, tol, fewest, linear_cap))
-    descent = Descent(lower, _tolerance(lower_tol, "lower_tol"), fewest, lower_cap)
-    return _double_loop(descent, estimator, outer, move)
+        estimator = parts.gd(
+            linear, tol=linear_tol, min_steps=min_inner_steps, max_steps=max_linear_steps
+        )
+    descent = parts.descent(
+        lower, tol=lower_tol, min_steps=min_inner_steps, max_steps=max_lower_steps
+    )
+    return double_loop(descent, estimator, outer, move=move)
 
 
-def rhgd(
-    learning_rate: ArrayLike | optax.Schedule = 0.1,
-    lower_steps: int = 20,
+def d_tfbo(
+    learning_rate: ArrayLike = 1.0, **settings: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Double-loop tuning-free bilevel optimisation, after Yang et al. (arXiv:2410.05140).
+
+    This is `adarhd` with `linear_solver="gd"`, and takes its settings. AdaRHD's authors say that
+    the two have the same structure in flat space; we have not checked it against the D-TFBO paper.
+    """
+    return adarhd(learning_rate, "gd", **settings)
+
+
+def adarhd_s(
+    learning_rate: ArrayLike = 1.0,
     *,
-    lower_learning_rate: ArrayLike | optax.Schedule | None = None,
-    linear_tol: ArrayLike | None = None,
-    max_linear_steps: int | None = None,
+    a0: ArrayLike | None = None,
+    b0: ArrayLike | None = None,
+    c0: ArrayLike | None = None,
     move: Move = "retract",
 ) -> optax.GradientTransformationExtraArgs:
-    """Riemannian hypergradient descent (Han, Mishra, Jawanpuria and Takeda, arXiv:2402.03883).
+    """Single-loop AdaRHD, from a student paper by Jin and Gan that is not peer reviewed.
 
-    Each outer step takes `lower_steps` gradient steps on y, solves the linear system by CG from
-    zero, and takes one gradient step on x. It needs a step size that suits the problem. Unlike the
-    authors' code, CG runs on the Hessian itself and not on its square.
+    All three directions are taken at the same (x, y, v), and their squared norms are added to
+    `a^2`, `b^2` and `c^2`, which never restart. With `m = max(b, c)` the step sizes are `1 / (a m)`
+    for x, `1 / b` for y and `1 / m` for v. Unlike the source, we carry v to the new y.
 
     Args:
-        learning_rate: the step size at both levels, or a schedule over outer steps.
-        lower_steps: the steps on y for each step on x.
-        lower_learning_rate: sets the lower step size alone.
-        linear_tol: a fixed bound on the norm of CG's residual. By default it follows the
-            hypergradient's norm down.
-        max_linear_steps: the cap on CG's steps; by default 50.
+        learning_rate: `1 / a0 = 1 / b0 = 1 / c0`. The first outer step size is about its square.
+        a0: sets the outer accumulator alone.
+        b0: sets the lower accumulator alone.
+        c0: sets the accumulator of v alone.
         move: "retract" or "exp", the map that takes each step.
     """
-    outer = lower = _fixed(learning_rate, "learning_rate")
-    if lower_learning_rate is not None:
-        lower = _fixed(lower_learning_rate, "lower_learning_rate")
-    steps = as_count(lower_steps, "lower_steps", least=1)
-    descent = Descent(lower, _tolerance(0.0, "lower_tol"), steps, steps)
-    return _double_loop(descent, _conjugate_gradient(linear_tol, max_linear_steps), outer, move)
-
-
-def _double_loop(
-    lower: Descent,
-    estimator: ConjugateGradient | GradientDescent,
-    outer: optax.GradientTransformationExtraArgs,
-    move: Move,
-) -> optax.GradientTransformationExtraArgs:
     check_choice(move, "move", ("retract", "exp"))
-    return as_transformation(DoubleLoop(lower, estimator, outer, move == "exp"))
+    starts = jnp.stack(_starts(learning_rate, a0, b0, c0))
+    return as_transformation(AdaptiveSingleLoop(starts, exponential=move == "exp"))
 
 
-def _conjugate_gradient(tol: ArrayLike | None, max_steps: int | None) -> ConjugateGradient:
-    cap = as_count(_CG_STEPS if max_steps is None else max_steps, "max_linear_steps", least=1)
-    return ConjugateGradient(_tolerance(tol, "linear_tol"), cap)
+def s_tfbo(
+    learning_rate: ArrayLike = 1.0, **settings: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Single-loop tuning-free bilevel optimisation, after Yang et al. (arXiv:2410.05140).
+
+    This is `adarhd_s`, whose authors credit S-TFBO for the rule, and takes its settings. We have
+    not checked it against the S-TFBO paper.
+    """
+    return adarhd_s(learning_rate, **settings)
 
 
-def _fixed(rate: ArrayLike | optax.Schedule, name: str) -> optax.GradientTransformationExtraArgs:
-    return as_transformation(FixedStep(rate if callable(rate) else as_setting(rate, name)))
-
-
-def _tolerance(value: ArrayLike | None, name: str) -> Array | None:
-    return None if value is None else as_setting(value, name, zero_allowed=True)
-
-
-def _cap(value: int | None, name: str) -> Array | None:
-    return None if value is None else as_count(value, name, least=1)
+def _starts(learning_rate: ArrayLike, *given: ArrayLike | None) -> list[Array]:
+    shared = 1 / as_setting(learning_rate, "learning_rate")
+    pairs = zip(given, ("a0", "b0", "c0"), strict=True)
+    return [shared if value is None else as_setting(value, name) for value, name in pairs]

@@ -1,10 +1,13 @@
 """The statement of a bilevel problem."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
+from jax import Array
 from jaxtyping import PyTree
+
+from jaxopt_rbo.loop.batches import as_batches
 
 
 class Bilevel(eqx.Module):
@@ -31,3 +34,22 @@ class Bilevel(eqx.Module):
         for name, fn in (("upper", self.upper), ("lower", self.lower)):
             if not callable(fn):
                 raise TypeError(f"{name} must be a function of (x, y, *args), got {fn!r}.")
+
+
+class LevelBatches(NamedTuple):
+    """Separate `batches` for the two levels. A level with None gets None as its batch."""
+
+    upper: PyTree
+    lower: PyTree
+
+
+def as_level_batches(batches: PyTree, key: Array | None) -> LevelBatches | None:
+    if not isinstance(batches, LevelBatches):
+        batches = LevelBatches(batches, batches)
+    sources = LevelBatches(*(as_batches(level, key) for level in batches))
+    return None if sources.upper is None and sources.lower is None else sources
+
+
+def check_problem(problem: Any) -> None:
+    if not isinstance(problem, Bilevel):
+        raise TypeError(f"problem must be an rbo.Bilevel(upper, lower), got {problem!r}.")

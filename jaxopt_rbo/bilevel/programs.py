@@ -12,7 +12,7 @@ from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.hessian_solver import Work
 from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
-from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.implicit import run_frozen, without_derivatives
 from jaxopt_rbo.linalg.dense import norm
@@ -30,12 +30,14 @@ def run_solver(
     x0: PyTree,
     y0: PyTree,
     args: tuple[Any, ...],
+    batches: LevelBatches | None,
+    key: Array | None,
     method: BilevelSolver,
     limits: Limits,
     has_aux: bool,
     history_steps: int | None,
 ) -> Solution:
-    oracles = Oracles(problem, x0, y0, args, has_aux)
+    oracles = Oracles(problem, x0, y0, args, has_aux, batches, key)
 
     def run() -> Solution:
         memory = method.init((x0, y0)).memory
@@ -46,16 +48,16 @@ def run_solver(
         return Solution.of(end.report, end.x.point, history).replace(
             y=estimate.y.point,
             # The correction sharpens a checked value, but can ruin one whose inner solves failed.
-            value=jnp.where(estimate.ok & estimate.probed, estimate.corrected, estimate.value),
+            value=jnp.where(
+                estimate.ok & jnp.isfinite(estimate.error), estimate.corrected, estimate.value
+            ),
             grad_norm=norm(estimate.gradient),
             lower_grad_norm=estimate.lower_norm,
             linear_residual=estimate.linear_norm,
             aux=estimate.aux,
         )
 
-    solution = with_implicit_derivatives(oracles, *run_frozen(run), has_aux)
-    x, y = oracles.x_layout.rebuild(solution.x), oracles.y_layout.rebuild(solution.y)
-    return solution.replace(x=x, y=y)
+    return with_implicit_derivatives(oracles, *run_frozen(run), has_aux)
 
 
 @eqx.filter_jit

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner, Work
 from jaxopt_rbo.bilevel.newton import CAREFUL, CERTIFY, MAX_PASSES, QUICK, Demand, Estimate, Newton
@@ -22,6 +23,7 @@ from jaxopt_rbo.loop.driver import Limits, run_to_step
 from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.layout import zero_coordinates
 
 _SEARCH, _REFRESH, _CERTIFY = range(3)
 """What the next tick does: try a step, evaluate the present x carefully, or certify it."""
@@ -65,7 +67,8 @@ class QuasiNewton(BilevelSolver):
 
     default_max_steps = 2000
 
-    def empty_memory(self, x: Array, y: Array) -> Memory:
+    def empty_memory(self, x: PyTree, y: PyTree) -> Memory:
+        x, y = zero_coordinates(x, y), zero_coordinates(y, x)
         # A hypergradient costs far more than a pair does, so keep many while they are small.
         memory_size = self.memory_size or max(5, min(100 if x.size <= 512 else 30, 2**21 // x.size))
         return Memory(
@@ -78,6 +81,8 @@ class QuasiNewton(BilevelSolver):
         )
 
     def start(self, oracles: Oracles, x: Leaves, y: Leaves, memory: Memory, report: Report) -> _Run:
+        if not oracles.whole:
+            raise TypeError("A line search cannot use sampled batches. Try rbo.adaptive_soba().")
         estimate = Estimate.blank(oracles, x, y, memory.v)
         zero, direction = jnp.zeros_like(report.value), jnp.zeros_like(estimate.gradient)
         task, search, free = jnp.int32(_REFRESH), LineSearch.start(zero), jnp.int32(Status.RUNNING)

@@ -11,14 +11,14 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.newton import Estimate
 from jaxopt_rbo.bilevel.oracles import Oracles
-from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches, as_level_batches
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.layout import variables_of, zero_coordinates
 
 
 class Run(Protocol):
@@ -38,8 +38,8 @@ class BilevelSolver(eqx.Module):
     default_max_steps: ClassVar[int]
 
     @abc.abstractmethod
-    def empty_memory(self, x: Array, y: Array) -> PyTree:
-        """The memory before any step, given zero coordinates of x and of y."""
+    def empty_memory(self, x: PyTree, y: PyTree) -> PyTree:
+        """The memory before any step, given the variables of the starts."""
 
     @abc.abstractmethod
     def start(self, oracles: Oracles, x: Leaves, y: Leaves, memory: PyTree, report: Report) -> Run:
@@ -56,10 +56,10 @@ class BilevelSolver(eqx.Module):
         """One step from a fresh run, after `steps` others: the new x, y, memory and report."""
 
     def init(self, params: tuple[PyTree, PyTree]) -> SolverState:
-        x, y = (variables_of(point) for point in _as_pair(params))
-        dtype = jnp.result_type(*x, *y)
-        memory = self.empty_memory(*(jnp.zeros(sum(a.size for a in z), dtype) for z in (x, y)))
-        return SolverState.start(Counts.zero(), memory, dtype)
+        x, y = eqx.filter(_as_pair(params), eqx.is_inexact_array)
+        return SolverState.start(
+            Counts.zero(), self.empty_memory(x, y), zero_coordinates(x, y).dtype
+        )
 
     def update(
         self,
@@ -69,6 +69,8 @@ class BilevelSolver(eqx.Module):
         *,
         problem: Bilevel | None = None,
         args: PyTree = (),
+        batches: PyTree = None,
+        key: Array | None = None,
         has_aux: bool = False,
         **extra_args: Any,
     ) -> tuple[PyTree, SolverState]:
@@ -77,7 +79,8 @@ class BilevelSolver(eqx.Module):
             raise TypeError(
                 "Call update(updates, state, (x, y), problem=rbo.Bilevel(...), args=...)."
             )
-        moves, state = _update(self, state, *_as_pair(params), problem, as_args(args), has_aux)
+        (x, y), sources = _as_pair(params), as_level_batches(batches, key)
+        moves, state = _update(self, state, x, y, problem, as_args(args), has_aux, sources, key)
         return list(moves) if isinstance(params, list) else moves, state
 
     def begin(self, oracles: Oracles, x: Leaves, y: Leaves, memory: PyTree) -> Run:
@@ -97,8 +100,10 @@ def _update(
     problem: Bilevel,
     args: tuple[Any, ...],
     has_aux: bool,
+    batches: LevelBatches | None,
+    key: Array | None,
 ) -> tuple[tuple[PyTree, PyTree], SolverState]:
-    oracles = Oracles(problem, x, y, args, has_aux)
+    oracles = Oracles(problem, x, y, args, has_aux, batches, key)
     old = variables_of(x), variables_of(y)
 
     def step() -> tuple[Leaves, Leaves, PyTree, Report]:

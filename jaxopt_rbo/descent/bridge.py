@@ -42,6 +42,14 @@ def riemannian(
     return as_transformation(Riemannian(tx, manifold))
 
 
+def bare_rule(tx: Any, name: str) -> optax.GradientTransformation:
+    """The step rule in `tx`, for a solver that knows the manifold already."""
+    check_optimiser(tx, name)
+    if isinstance(module := module_of(tx), MonitoredMethod):
+        raise TypeError(f"{name} must be a step rule, not a line search or a trust region.")
+    return module.tx if isinstance(module, Riemannian) else tx
+
+
 def check_optimiser(tx: Any, name: str) -> None:
     if not isinstance(tx, optax.GradientTransformation):
         raise TypeError(

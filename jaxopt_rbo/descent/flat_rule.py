@@ -1,7 +1,7 @@
 """Asking an optax rule for a step in frame coordinates, where the parameters have no place."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.manifolds.base import Frame, Manifold
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
 from jaxopt_rbo.manifolds.euclidean import Euclidean
+from jaxopt_rbo.manifolds.layout import Layout, variables_of
 
 
 def is_curved(manifold: Manifold) -> bool:
@@ -89,3 +91,37 @@ def _rule_in(error: Exception) -> str:
     names = [frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)]
     rules = [name.split(".")[0] for name in names if ".<locals>.update" in name]
     return f"The rule {rules[-1]}" if rules else "This optimiser"
+
+
+def keeps_direction(rule: optax.GradientTransformation) -> bool:
+    """Whether the rule is known to return a multiple of the gradient, whatever its shape."""
+    return getattr(getattr(rule.update, "__self__", None), "keeps_direction", False)
+
+
+def step_in_chart(
+    rule: optax.GradientTransformation,
+    state: optax.OptState,
+    layout: Layout,
+    x: Chart,
+    value: Array,
+    gradient: Array,
+    function: Callable[[Leaves], tuple[Array, PyTree]] | None,
+    outer_step: Array | None = None,
+) -> tuple[Array, optax.OptState]:
+    """The coordinates of a rule's next step. It sees pytrees in the structure of the point."""
+    if keeps_direction(rule):
+        return rule.update(gradient, state, outer_step=outer_step)
+    tree = layout.tangent_tree(x.parts(gradient))
+    extra_args = {"value": value, "grad": tree}
+    if function is not None:
+        extra_args["value_fn"] = lambda point: function(variables_of(point))[0]
+    else:
+        extra_args["value_fn"] = _no_function
+    frames = dict(enumerate(zip(x.manifolds, x.frames, strict=True)))
+    updates, new = ask_rule(rule, tree, state, layout.tangent_tree(x.point), frames, extra_args)
+    new = jax.tree.map(lambda a, old: jnp.asarray(a, jnp.result_type(old)), new, state)
+    return x.project(x.flatten(variables_of(updates))), new
+
+
+def _no_function(point: PyTree) -> Array:
+    raise TypeError("The outer rule cannot have a line search. For one, use rbo.implicit_lbfgs().")

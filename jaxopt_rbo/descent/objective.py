@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.loop.batches import Batches, Stacked
+from jaxopt_rbo.loop.batches import Batches, Stacked, averageable
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
@@ -73,9 +73,9 @@ class Objective:
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
             value, aux = check_output(fn(self.layout.rebuild(x), *batch, *args), name, has_aux)
             dtypes.append(value.dtype)
-            if isinstance(batches, Stacked):
-                aux = jax.tree.map(lambda a: 1.0 * jnp.asarray(a), aux)  # It will be averaged.
-            return value.astype(self.dtype), aux
+            return value.astype(self.dtype), averageable(aux) if isinstance(
+                batches, Stacked
+            ) else aux
 
         self.whole: Staged | None = None
         self.part: Staged | None = None
@@ -106,3 +106,25 @@ class Objective:
         staged = self.whole or self.part
         assert staged is not None
         return staged.zeros()[1]
+
+
+class Traced(Objective):
+    """A function of a point's leaves that has been checked and traced already."""
+
+    def __init__(
+        self,
+        function: Function,
+        layout: Layout,
+        dtype: jnp.dtype,
+        precision: Precision,
+        blank_aux: PyTree = None,
+    ) -> None:
+        self.layout, self.dtype, self.precision = layout, dtype, precision
+        self.whole = self.part = self.batches = None
+        self._function, self._blank_aux = function, blank_aux
+
+    def __call__(self, x: Leaves) -> tuple[Array, PyTree]:
+        return self._function(x)
+
+    def blank_aux(self) -> PyTree:
+        return self._blank_aux

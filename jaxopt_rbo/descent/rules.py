@@ -29,6 +29,8 @@ class FixedStep(eqx.Module):
 
     learning_rate: Array | optax.Schedule
 
+    keeps_direction = True
+
     def init(self, params: PyTree) -> optax.EmptyState:
         return optax.EmptyState()
 
@@ -40,6 +42,17 @@ class FixedStep(eqx.Module):
         return jax.tree.map(lambda g: -jnp.asarray(rate, g.dtype) * g, updates), state
 
 
+class PowerSchedule(eqx.Module):
+    """`initial * (1 + step / delay) ** power`."""
+
+    initial: Array
+    delay: Array
+    power: float
+
+    def __call__(self, step: Array) -> Array:
+        return self.initial * (1 + step.astype(self.delay.dtype) / self.delay) ** self.power
+
+
 class AdaNormState(NamedTuple):
     accumulated: Array
     """The root of the sum of the squared gradient norms so far."""
@@ -49,6 +62,8 @@ class AdaNorm(eqx.Module):
     """First `s^2 += |G|^2`, then step `-G / s`, from `s = initial`. No step is longer than 1."""
 
     initial: Array
+
+    keeps_direction = True
 
     def init(self, params: PyTree) -> AdaNormState:
         return AdaNormState(_zero_for(params))
@@ -72,7 +87,7 @@ class DistanceState(NamedTuple):
 class DistanceOverGradients(eqx.Module):
     """See `rbo.dog`."""
 
-    initial: Array
+    initial: Array | float
 
     def init(self, params: PyTree) -> DistanceState:
         start = jax.tree.map(jnp.copy, eqx.filter(params, eqx.is_array_like))

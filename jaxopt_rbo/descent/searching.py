@@ -15,6 +15,7 @@ from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.manifolds.chart import Chart
 
 _MAX_TRIALS = 60
 _LONGEST = 4.0**8
@@ -41,12 +42,15 @@ class Searching(MonitoredMethod):
             LineSearch.start(jnp.ones((), dtype)),
         )
 
+    def trial(self, run: Run) -> Chart:
+        """The point that the next tick evaluates."""
+        return run.x.moved_to(run.x.move(run.memory.search.step_size * run.direction))
+
     def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
         """Evaluate one trial. A search that fails starts again without pairs, and then gives up."""
         precision, base, (pairs, recent, search) = objective.precision, run.report, run.memory
         first, step_size = base.steps < 0, search.step_size
-        step = step_size * run.direction
-        x = run.x.moved_to(run.x.move(step))
+        step, x = step_size * run.direction, self.trial(run)
         trial = evaluate(objective, x)
         grad_norm, seen = norm(trial.gradient), run.x.mirror(step, trial.gradient)
         relative = step_size * precision.relative(run.direction, run.x.extent())

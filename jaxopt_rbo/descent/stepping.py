@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_rbo.descent.flat_rule import ask_rule
+from jaxopt_rbo.descent.flat_rule import step_in_chart
 from jaxopt_rbo.descent.method import Method, Run, judge
 from jaxopt_rbo.descent.objective import Evaluation, Objective, evaluate
 from jaxopt_rbo.linalg.branching import select, when
@@ -14,7 +14,6 @@ from jaxopt_rbo.loop.batches import Stacked
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
-from jaxopt_rbo.manifolds.layout import variables_of
 
 _PATIENCE = 500
 """Fixed and adaptive steps need not lower the value, so a run gets long to set a new record."""
@@ -35,18 +34,9 @@ class Stepping(Method):
         x, steps = run.x.moved_to(run.x.move(run.direction)), base.steps + 1
         fn = objective.at_step(steps)
         here = evaluate(fn, x)
-        layout = objective.layout
-        gradient = layout.tangent_tree(x.parts(here.gradient))
-        updates, state = ask_rule(
-            self.rule,
-            gradient,
-            run.memory,
-            layout.tangent_tree(x.point),
-            dict(enumerate(zip(x.manifolds, x.frames, strict=True))),
-            {"value": here.value, "grad": gradient, "value_fn": lambda p: fn(variables_of(p))[0]},
+        direction, state = step_in_chart(
+            self.rule, run.memory, objective.layout, x, here.value, here.gradient, fn
         )
-        state = jax.tree.map(lambda a, old: jnp.asarray(a, jnp.result_type(old)), state, run.memory)
-        direction = x.project(x.flatten(variables_of(updates)))
 
         kept = run._replace(report=base._replace(counts=base.counts.plus(gradients=1)))
         new = _with(kept, here)._replace(x=x, direction=direction, memory=state)

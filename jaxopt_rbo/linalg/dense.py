@@ -105,11 +105,17 @@ def noise(size: int, dtype: DTypeLike, seed: ArrayLike = 0) -> Array:
 
     An integer hash compiles to one small kernel, where `jax.random` takes a loop of them.
     """
-    bits = jnp.arange(1, size + 1, dtype=jnp.uint32) + jnp.uint32(seed) * jnp.uint32(0x9E3779B9)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F):
-        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
+    counter = jnp.arange(1, size + 1, dtype=jnp.uint32)
+    bits = scramble(counter + jnp.uint32(seed) * jnp.uint32(0x9E3779B9), finish=False)
     uniform = bits.astype(dtype) * 2.0**-31 - 1
     return uniform + jnp.copysign(0.5, uniform)
+
+
+def scramble(bits: Array, finish: bool = True) -> Array:
+    """A hash of unsigned 32-bit integers. Without the `finish`, only its high bits are good."""
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F):
+        bits = (bits ^ (bits >> 15)) * jnp.uint32(multiplier)
+    return bits ^ (bits >> 16) if finish else bits
 
 
 def as_real(value: ArrayLike, name: str) -> Array:

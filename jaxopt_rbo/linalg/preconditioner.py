@@ -82,20 +82,26 @@ class Preconditioner(NamedTuple):
 
     def rebuild(self, operator: Operator, project: Operator) -> "Preconditioner":
         """Build from an operator on the range of `project`. A failed build changes nothing."""
-        build = _inverse_factor if self.is_dense else _equilibrate
-        factor = build(lambda m: project(operator(project(m))), project, self.factor)
+        if self.is_dense:
+            factor, _ = inverse_factor(operator, project, len(self.factor), self.factor.dtype)
+        else:
+            factor = _equilibrate(lambda m: project(operator(project(m))), self.factor)
         factor = jnp.where(jnp.all(jnp.isfinite(factor)), factor, self.factor)
         yes, one = jnp.bool_(True), jnp.ones_like(self.condition)
         return Preconditioner(factor, yes, yes, ~yes, one, one)
 
 
-def _inverse_factor(operator: Operator, project: Operator, previous: Array) -> Array:
-    size = len(previous)
-    identity = jnp.eye(size, dtype=previous.dtype)
+def inverse_factor(
+    operator: Operator, project: Operator, size: int, dtype: DTypeLike
+) -> tuple[Array, int]:
+    """W with `W^T W` the operator's inverse, NaN unless that is definite; and the products."""
+    identity = jnp.eye(size, dtype=dtype)
     # Equal batches bound the memory and leave no remainder to compile a second time.
     batches = -(-size // 64)
-    units = jnp.eye(batches * -(-size // batches), size, dtype=previous.dtype)
-    rows = jax.lax.map(jax.vmap(operator), units.reshape(batches, -1, size))
+    units = jnp.eye(batches * -(-size // batches), size, dtype=dtype)
+    rows = jax.lax.map(
+        jax.vmap(lambda m: project(operator(project(m)))), units.reshape(batches, -1, size)
+    )
     matrix = sym(rows.reshape(-1, size)[:size])
     typical = jnp.trace(matrix) / size
     matrix += typical * (identity - jax.vmap(project)(identity))
@@ -103,10 +109,10 @@ def _inverse_factor(operator: Operator, project: Operator, previous: Array) -> A
     diagonal = jnp.diagonal(matrix)
     shift = 4 * size**0.5 * jnp.finfo(matrix.dtype).eps * diagonal
     matrix += jnp.diag(jnp.where(diagonal == 0, typical, shift))
-    return solve_lower(jnp.linalg.cholesky(matrix), identity)
+    return solve_lower(jnp.linalg.cholesky(matrix), identity), len(units)
 
 
-def _equilibrate(operator: Operator, _: Operator, previous: Array) -> Array:
+def _equilibrate(operator: Operator, previous: Array) -> Array:
     """Scale rows and columns towards equal norms, which products with random signs estimate."""
     counts = jnp.array(_PROBES_PER_ROUND)
 

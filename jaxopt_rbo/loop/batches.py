@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.dense import scramble
 from jaxopt_rbo.manifolds.layout import is_number_list
 
 
@@ -26,6 +27,11 @@ class Stacked(eqx.Module):
         epoch, index = jnp.divmod(step, self.count)
         if self.key is not None:
             index = _shuffled(index, self.count, jax.random.fold_in(self.key, epoch))
+        return jax.tree.map(lambda array: array[index], self.arrays)
+
+    def draw(self, ticket: Array) -> PyTree:
+        """A batch at random, independently for each ticket."""
+        index = scramble(ticket ^ seed_of(self.key)) % jnp.uint32(self.count)
         return jax.tree.map(lambda array: array[index], self.arrays)
 
     def average(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
@@ -51,8 +57,20 @@ class Sampled(eqx.Module):
             )
         return self.sample(jax.random.fold_in(self.key, step))
 
+    def draw(self, ticket: Array) -> PyTree:
+        return self.at(ticket)
+
 
 Batches = Stacked | Sampled
+
+
+def averageable(tree: PyTree) -> PyTree:
+    """The tree in the dtypes that its mean over batches will have."""
+    return jax.tree.map(lambda leaf: 1.0 * jnp.asarray(leaf), tree)
+
+
+def seed_of(key: Array | None) -> Array:
+    return jnp.uint32(0) if key is None else jax.random.bits(key, dtype=jnp.uint32)
 
 
 def as_batches(batches: PyTree, key: Array | None) -> Batches | None:
@@ -75,7 +93,8 @@ def as_batches(batches: PyTree, key: Array | None) -> Batches | None:
         shapes = [leaf.shape for leaf in jax.tree.leaves(arrays)]
         raise ValueError(
             f"batches must hold arrays that are not empty and whose first axis, of one length, "
-            f"runs over the batches; got the shapes {shapes}."
+            f"runs over the batches; got the shapes {shapes}. For the two levels of a bilevel "
+            "problem, use rbo.LevelBatches."
         )
     return Stacked(arrays, key)
 

@@ -25,6 +25,7 @@ class Status(enum.IntEnum):
     LOWER_NOT_MINIMUM = 10
     SINGULAR_HESSIAN = 11
     LINEAR_NOT_CONVERGED = 12
+    LINEAR_DIVERGED = 13
 
     @property
     def message(self) -> str:
@@ -47,7 +48,8 @@ _MESSAGES = {
     ),
     Status.STALLED: (
         "The run stopped making progress. Lower the learning rate, if there is one; check that the "
-        "objectives are smooth and their minimum is not on the edge of their domain."
+        "objectives are smooth, their minimum is not on the edge of their domain, and the "
+        "estimator, if you chose one, is accurate enough."
     ),
     Status.DIVERGED: (
         "The iterates ran away. Lower the learning rate, or check that the objective has a minimum."
@@ -73,6 +75,7 @@ _MESSAGES = {
         "The linear system in the lower Hessian did not converge. Give it more steps or a "
         "preconditioner, or rescale y."
     ),
+    Status.LINEAR_DIVERGED: "The steps on the linear system blew up. Lower their step size.",
 }
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -50,6 +51,10 @@ class Chart(eqx.Module):
         """The coordinates of the Riemannian gradient."""
         pairs = zip(self.frames, euclidean, strict=True)
         return self._join(frame.project(frame.pull(e)) for frame, e in pairs)
+
+    def covector(self, m: Array) -> Leaves:
+        """The Euclidean gradient with no normal part whose `gradient` is m."""
+        return jax.vjp(self.coordinates, [jnp.zeros_like(x) for x in self.point])[1](m)[0]
 
     def hessian(
         self, euclidean: Sequence[Array], euclidean_hessian: Callable[[Leaves], Leaves]

@@ -114,6 +114,13 @@ def variables_of(point: PyTree) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(point) if eqx.is_inexact_array(leaf)]
 
 
+def zero_coordinates(point: PyTree, other: PyTree) -> Array:
+    """Zeros for all of a point's variables, in the dtype that it shares with another point."""
+    leaves = variables_of(point)
+    dtype = jnp.result_type(*leaves, *variables_of(other))
+    return jnp.zeros(sum(leaf.size for leaf in leaves), dtype)
+
+
 def _is_number(leaf: Any) -> bool:
     return isinstance(leaf, int | float | complex | np.number) and not isinstance(leaf, bool)
 

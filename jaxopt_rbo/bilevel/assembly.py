@@ -1,0 +1,108 @@
+"""Bilevel methods put together from parts, and those that need no tuning."""
+
+from typing import Any, Literal, TypeAlias
+
+import optax
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel import parts
+from jaxopt_rbo.bilevel.direct_estimators import NewtonCG
+from jaxopt_rbo.bilevel.double_loop import DoubleLoop
+from jaxopt_rbo.bilevel.estimator import Estimator, Inner
+from jaxopt_rbo.bilevel.link import Link
+from jaxopt_rbo.bilevel.lower_solvers import LowerSolver
+from jaxopt_rbo.bilevel.problem import Bilevel, check_problem
+from jaxopt_rbo.bilevel.single_loop import CurvatureSingleLoop
+from jaxopt_rbo.descent.bridge import bare_rule
+from jaxopt_rbo.descent.presets import lbfgs
+from jaxopt_rbo.descent.relative_step import RELATIVE_ADAM
+from jaxopt_rbo.descent.rules import as_transformation
+from jaxopt_rbo.loop.inputs import check_choice
+from jaxopt_rbo.manifolds.layout import as_point
+
+Move = Literal["retract", "exp"]
+Lower: TypeAlias = LowerSolver | optax.GradientTransformation | None
+
+
+def double_loop(
+    lower: Lower = None,
+    estimator: Estimator | None = None,
+    outer: optax.GradientTransformation | None = None,
+    *,
+    move: Move = "retract",
+    warm_start: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """A bilevel method: at each x, move y, estimate the hypergradient, and take one step.
+
+    Args:
+        lower: `rbo.parts.descent(...)` or `closed_form(...)`; an optimiser stands for its
+            `descent`. By default `rbo.lbfgs()`, unless the estimator moves y itself.
+        estimator: one from `rbo.parts`. By default `cg()` beside a lower solver, else `newton()`.
+        outer: any optax optimiser that needs only gradients. By default Adam's direction with
+            steps of at most 5% of each leaf's typical entry, which fade as `1 / (1 + t / 500)`.
+        move: "retract" or "exp", the map that takes each step.
+        warm_start: False starts y from `y0` and v from zero at each step, and gives both levels one
+            batch for the whole step. That suits meta-learning, where each batch holds fresh tasks.
+    """
+    inner = _inner(lower, estimator, move, warm_start)
+    return as_transformation(DoubleLoop(inner, _outer(outer), exponential=inner.exponential))
+
+
+def adaptive_soba(
+    outer: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The default of `rbo.solve` with batches: one loop, one batch a level, and nothing to tune.
+
+    It follows the three directions of SOBA (Dagreou, Ablin, Vaiter and Moreau, 2022). The step
+    sizes are ours: y and v take momentum steps scaled by the inverse of the batches' measured
+    curvature, which fade as `(1 + t / 3000) ** -0.5`. No step depends on the objectives' scales.
+
+    Args:
+        outer: the rule for x, as in `double_loop`.
+    """
+    return as_transformation(CurvatureSingleLoop(_outer(outer)))
+
+
+def hypergradient_link(
+    problem: Bilevel,
+    y0: PyTree,
+    *,
+    lower: Lower = None,
+    estimator: Estimator | None = None,
+    warm_start: bool = True,
+    has_aux: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """The first link of an optax chain that trains x: it keeps y, and emits the gradient of F.
+
+    Call `update(None, state, x, args=...)`. The result is the Euclidean hypergradient with its
+    normal part removed, ready for clipping and `rbo.riemannian`; `rbo.hypergradient` gives the
+    Riemannian one. If the inner solves fail it is NaN, y stays, and `state.status` says why.
+
+    Args:
+        problem: the two objectives and their manifolds.
+        y0: the first lower start.
+        lower: as in `double_loop`.
+        estimator: the same. With neither, Newton-CG solves both inner problems to 1%.
+        warm_start: False starts from `y0` at each update, for fresh tasks.
+        has_aux: whether `upper` returns a pair `(value, aux)`. The aux is dropped.
+    """
+    check_problem(problem)
+    inner = _inner(lower, estimator, "retract", warm_start)
+    return as_transformation(Link(problem, as_point(y0, "y0"), inner, has_aux))
+
+
+def _inner(lower: Any, estimator: Any, move: Move, warm_start: bool) -> Inner:
+    check_choice(move, "move", ("retract", "exp"))
+    if estimator is None:
+        estimator = parts.newton() if lower is None else parts.cg()
+    if not isinstance(estimator, Estimator):
+        raise TypeError(f"estimator must be one such as rbo.parts.cg(), got {estimator!r}.")
+    if isinstance(estimator, NewtonCG) and lower is not None:
+        raise TypeError("The newton estimator moves y itself, so leave out lower.")
+    if not isinstance(lower, LowerSolver):
+        lower = parts.descent(lbfgs() if lower is None else lower)
+    return Inner(lower, estimator, move == "exp", warm_start)
+
+
+def _outer(rule: optax.GradientTransformation | None) -> optax.GradientTransformation:
+    return RELATIVE_ADAM if rule is None else bare_rule(rule, "outer")

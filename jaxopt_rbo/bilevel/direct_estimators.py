@@ -1,0 +1,175 @@
+"""Estimators of the hypergradient that pose no linear system of their own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel.descent_loop import Descended, Descent, has_risen
+from jaxopt_rbo.bilevel.estimator import Estimator, Visit
+from jaxopt_rbo.bilevel.hessian_solver import Work
+from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, LowerWalk
+from jaxopt_rbo.bilevel.newton import CAREFUL, Demand, Newton
+from jaxopt_rbo.bilevel.oracles import FirstOrder, Slice
+from jaxopt_rbo.bilevel.site import CROSS, Site
+from jaxopt_rbo.descent.objective import Function
+from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.linalg.preconditioner import Preconditioner
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+
+
+class Zero(Estimator):
+    """`v = 0`: the partial gradient in x."""
+
+    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+        def conclude(y: Chart, last: FirstOrder, end: Descended) -> Visit:
+            problem = site.draw(CROSS)
+            upper = problem.upper(y)
+            found = _found(blank, y, upper.value, upper.aux, problem.x_gradient(upper), end)
+            return found._replace(counts=found.counts.plus(upper_gradients=1))
+
+        walk = LowerWalk(site, Slice.lower_gradient)
+        return lower.run(site, walk, blank.estimate.y, conclude, blank)
+
+
+class Unrolled(Estimator):
+    """Reverse mode through a fixed number of steps of the lower rule, from a constant start."""
+
+    steps: int = eqx.field(static=True)
+
+    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+        if not isinstance(lower, Descent):
+            raise TypeError("The unrolled estimator needs a lower step rule, such as optax.sgd.")
+        start = blank.estimate.y
+
+        def outcome(x: Leaves) -> tuple[Array, tuple[Chart, PyTree, Array, Array]]:
+            moved = site.moved_to(site.x.moved_to(x))
+            walk = LowerWalk(moved, Slice.lower_gradient)
+
+            def step(carry: tuple[Chart, optax.OptState], index: Array) -> tuple[PyTree, PyTree]:
+                y, state = carry
+                here = walk.evaluate(y, index)
+                update, state = walk.ask(lower.rule, state, y, here)
+                return (walk.move(y, update), state), (here.value, norm(here.gradient))
+
+            first = start, walk.start_rule(lower.rule, start)
+            (y, _), (values, norms) = jax.lax.scan(step, first, jnp.arange(self.steps))
+            value, aux = moved.draw(CROSS).function(0)(y.point)
+            return value, (y, aux, values, norms)
+
+        differentiate = jax.value_and_grad(outcome, has_aux=True)
+        (value, (y, aux, values, norms)), euclidean = differentiate(site.x.point)
+        rose = has_risen(values[0], norms[0], values[-1], norms[-1], site.is_noisy)
+        end = Descended(norms[-1], jnp.int32(self.steps), jnp.bool_(False), rose, self.steps)
+        found = _found(blank, y, value, aux, site.x.gradient(euclidean), end)
+        return found._replace(
+            counts=found.counts.plus(upper_gradients=1, cross_products=self.steps)
+        )
+
+
+class _Penalised(NamedTuple):
+    value: Array
+    gradient: Array
+    function: Function
+    x_gradient: Callable[[], Array]
+    upper: FirstOrder | None = None
+
+
+class Penalty(Estimator):
+    """`grad_x f(y) + weight (grad_x g(y) - grad_x g(z))`, from gradients alone.
+
+    z tracks the minimiser of g, and y that of `ratio (f / weight + g)`, on the same batches.
+    """
+
+    weight: Array | optax.Schedule
+    ratio: Array
+
+    def empty_memory(self, y: Leaves, v: Array) -> Leaves:
+        return [jnp.copy(leaf) for leaf in y]
+
+    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+        if isinstance(lower, ClosedForm):
+            raise TypeError("The penalty estimator needs an iterative lower solver.")
+        weight = self.weight(site.step) if callable(self.weight) else self.weight
+        weight, ratio = (jnp.asarray(a, site.oracles.dtype) for a in (weight, self.ratio))
+
+        def plain(problem: Slice, z: Chart) -> _Penalised:
+            g = problem.lower_gradient(z)
+            return _Penalised(g.value, g.gradient, g.function, lambda: problem.x_gradient(lower=g))
+
+        def penalised(problem: Slice, y: Chart) -> _Penalised:
+            f, g = problem.upper(y), problem.lower_gradient(y)
+
+            def mix(upper: Array, lower: Array) -> Array:
+                return ratio * (upper / weight + lower)
+
+            def function(point: Leaves) -> tuple[Array, None]:
+                return mix(f.function(point)[0], g.function(point)[0]), None
+
+            def x_gradient() -> Array:
+                return problem.x_gradient(f, g, weight)
+
+            return _Penalised(
+                mix(f.value, g.value), mix(f.gradient, g.gradient), function, x_gradient, f
+            )
+
+        def conclude(y: Chart, last: _Penalised, end: Descended) -> Visit:
+            f = last.upper
+            value, aux = (last.value, blank.estimate.aux) if f is None else (f.value, f.aux)
+            return _found(blank, y, value, aux, last.x_gradient(), end)
+
+        start = blank.estimate.y
+        at_z = lower.run(site, LowerWalk(site, plain), start, conclude, blank)
+        at_y = lower.run(
+            site, LowerWalk(site, penalised), start.moved_to(blank.memory), conclude, blank
+        )
+        y, z = at_y.estimate, at_z.estimate
+        estimate = z._replace(
+            value=y.value,
+            corrected=y.value,
+            aux=y.aux,
+            gradient=y.gradient - weight * z.gradient,
+            status=jnp.where(z.ok, y.status, z.status),
+        )
+        counts = at_z.counts.plus(**at_y.counts._asdict())
+        counts = counts.plus(upper_gradients=at_y.counts.lower_gradients)
+        # The two points lag alike by design, so an error is no sign of too few lower steps.
+        return Visit(estimate, y.y.point, counts, jnp.bool_(True))
+
+
+class NewtonCG(Estimator):
+    """The default solver's inner solves, which move y themselves."""
+
+    accuracy: Array
+
+    def empty_memory(self, y: Leaves, v: Array) -> Preconditioner:
+        return Preconditioner.identity(v.size, v.dtype)
+
+    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+        demand = Demand(CAREFUL, relative=self.accuracy.astype(site.oracles.dtype))
+        newton = Newton(site.draw(CROSS), demand)
+        estimate, work = newton.run(blank.estimate, Work(blank.memory, blank.counts), site.enabled)
+        return Visit(estimate, work.preconditioner, work.counts, estimate.ok)
+
+
+def _found(
+    blank: Visit, y: Chart, value: Array, aux: PyTree, gradient: Array, end: Descended
+) -> Visit:
+    value = jnp.where(jnp.isfinite(end.grad_norm), value, jnp.nan)
+    estimate = blank.estimate._replace(
+        y=y,
+        value=value,
+        corrected=value,
+        gradient=gradient,
+        aux=aux,
+        lower_norm=end.grad_norm,
+        status=first_status((end.rose, Status.LOWER_DIVERGED), otherwise=Status.RUNNING),
+    )
+    counts = blank.counts.plus(lower_gradients=end.gradients, hessian_products=end.products)
+    return Visit(estimate, blank.memory, counts, end.finished)

@@ -1,0 +1,103 @@
+"""The hypergradient as the first link of an optax chain."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.bilevel.estimator import Inner, InnerMemory
+from jaxopt_rbo.bilevel.oracles import Oracles
+from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.descent.implicit import without_derivatives
+from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.solution import Counts
+from jaxopt_rbo.loop.status import Status
+from jaxopt_rbo.manifolds.layout import Layout, variables_of, zero_coordinates
+
+
+class LinkState(NamedTuple):
+    """The optax state of `hypergradient_link`.
+
+    Attributes:
+        y: the float arrays of the lower solution at the last x that the link saw.
+        steps: the updates made.
+        value: the upper objective there.
+        grad_norm: the Riemannian norm of the hypergradient there.
+        status: RUNNING, or the fault of the last update.
+        counts: the oracle calls made.
+        memory: the warm start of the linear system, and the like.
+    """
+
+    y: PyTree
+    steps: Array
+    value: Array
+    grad_norm: Array
+    status: Array
+    counts: Counts
+    memory: InnerMemory
+
+
+class Link(eqx.Module):
+    """See `hypergradient_link`."""
+
+    problem: Bilevel
+    y0: PyTree
+    inner: Inner
+    has_aux: bool = eqx.field(static=True)
+
+    def init(self, params: PyTree) -> LinkState:
+        x, y = as_params(params, "params"), [jnp.copy(leaf) for leaf in variables_of(self.y0)]
+        Layout.of(x, self.problem.x_manifold, "params").require(variables_of(x))
+        layout, v = Layout.of(self.y0, self.problem.y_manifold, "y0"), zero_coordinates(y, x)
+        layout.require(y)
+        unknown, running = jnp.full((), jnp.nan, v.dtype), jnp.int32(Status.RUNNING)
+        memory = self.inner.empty_memory(y, v)
+        return LinkState(
+            layout.tangent_tree(y), jnp.int32(0), unknown, unknown, running, Counts.zero(), memory
+        )
+
+    def update(
+        self,
+        updates: PyTree,
+        state: LinkState,
+        params: PyTree = None,
+        *,
+        args: PyTree = (),
+        **extra_args: Any,
+    ) -> tuple[PyTree, LinkState]:
+        """The Euclidean hypergradient. The incoming `updates`, zeros or None, are not read."""
+        if params is None:
+            raise TypeError("The link needs x: call update(None, state, x, args=...).")
+        return _update(self, state, as_params(params, "params"), as_args(args))
+
+
+@eqx.filter_jit
+def _update(
+    link: Link, state: LinkState, x: PyTree, args: tuple[Any, ...]
+) -> tuple[PyTree, LinkState]:
+    oracles = Oracles(link.problem, x, link.y0, args, link.has_aux)
+
+    def run() -> tuple[PyTree, LinkState]:
+        chart, y = oracles.x_chart(variables_of(x)), oracles.y_chart(variables_of(state.y))
+        found = link.inner.visit(oracles, chart, y, state.memory, state.steps, jnp.bool_(True))
+        h = found.estimate
+        # A fixed number of linear steps leaves the system unfinished by design.
+        trusted = found.usable & (h.ok | (h.status == Status.LINEAR_NOT_CONVERGED))
+        point, memory = select(trusted, (h.y.point, found.memory), (y.point, state.memory))
+        euclidean = chart.covector(jnp.where(trusted, h.gradient, jnp.nan))
+        return oracles.x_layout.tangent_tree(euclidean), LinkState(
+            oracles.y_layout.tangent_tree(point),
+            state.steps + 1,
+            h.value,
+            norm(h.gradient),
+            h.status,
+            jax.tree.map(jnp.add, state.counts, found.counts),
+            memory,
+        )
+
+    return without_derivatives(run, "The hypergradient link cannot be differentiated.")

@@ -1,0 +1,104 @@
+"""Ways to move y towards the lower solution. `Descent` is one too."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxopt_rbo.bilevel.descent_loop import Descended, Descent, Result, inner_cap, inner_tolerance
+from jaxopt_rbo.bilevel.oracles import Slice
+from jaxopt_rbo.bilevel.site import LOWER_STEP, Site
+from jaxopt_rbo.descent.flat_rule import step_in_chart
+from jaxopt_rbo.descent.method import MonitoredMethod
+from jaxopt_rbo.descent.objective import Traced
+from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.loop import driver
+from jaxopt_rbo.loop.status import Status
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.layout import as_point, variables_of
+
+Conclusion = Callable[[Chart, Any, Descended], Result]
+
+
+class LowerWalk:
+    """A function of y, on a fresh batch at each step. Evaluations carry their `function`."""
+
+    def __init__(self, site: Site, evaluate: Callable[[Slice, Chart], Any]) -> None:
+        self.site, self._evaluate, self._layout = site, evaluate, site.oracles.y_layout
+
+    def zero(self, point: Chart) -> Array:
+        return jnp.zeros_like(point.extent())
+
+    def evaluate(self, point: Chart, index: Array) -> Any:
+        return self._evaluate(self.site.draw(LOWER_STEP, index), point)
+
+    def start_rule(self, rule: optax.GradientTransformation, point: Chart) -> optax.OptState:
+        return rule.init(self._layout.tangent_tree(point.point))
+
+    def ask(
+        self, rule: optax.GradientTransformation, state: optax.OptState, point: Chart, here: Any
+    ) -> tuple[Array, optax.OptState]:
+        return step_in_chart(
+            rule,
+            state,
+            self._layout,
+            point,
+            here.value,
+            here.gradient,
+            here.function,
+            self.site.step,
+        )
+
+    def move(self, point: Chart, step: Array) -> Chart:
+        return self.site.move(point, step)
+
+
+class Minimizing(eqx.Module):
+    """A solver of `rbo.minimize` that has a line search or a trust region, on one batch."""
+
+    method: MonitoredMethod
+    tol: Array | None
+    max_steps: Array | None
+
+    def run(
+        self, site: Site, walk: LowerWalk, start: Chart, conclude: Conclusion, blank: Result
+    ) -> Result:
+        oracles, first = site.oracles, jnp.int32(0)
+        function = walk.evaluate(start, first).function
+        objective = Traced(function, oracles.y_layout, oracles.dtype, oracles.precision)
+        cap = jnp.where(site.enabled, inner_cap(self.max_steps, site), 0)
+        limits = driver.Limits(inner_tolerance(self.tol, site).astype(oracles.dtype), cap)
+        tick = functools.partial(self.method.tick, objective, limits)
+        end, _ = driver.run(tick, self.method.begin(objective, start.point))
+        report, counts = end.report, end.report.counts
+        finished = (report.status == Status.CONVERGED) | (report.status == Status.PRECISION_LIMIT)
+        rose = report.status == Status.DIVERGED
+        outcome = Descended(
+            report.grad_norm, counts.gradients + 1, finished, rose, counts.hessian_products
+        )
+        return conclude(end.x, walk.evaluate(end.x, first), outcome)
+
+
+class ClosedForm(eqx.Module):
+    """The user's `solution(x, *args)`."""
+
+    solution: Callable[..., Any]
+
+    def run(
+        self, site: Site, walk: LowerWalk, start: Chart, conclude: Conclusion, blank: Result
+    ) -> Result:
+        oracles = site.oracles
+        answer = self.solution(oracles.x_layout.rebuild(site.x.point), *oracles.args)
+        leaves = variables_of(as_point(answer, "The closed form"))
+        if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in start.point]:
+            raise ValueError("The closed form solution(x, *args) must return arrays shaped like y.")
+        y = start.moved_to([a.astype(b.dtype) for a, b in zip(leaves, start.point, strict=True)])
+        here, yes = walk.evaluate(y, jnp.int32(0)), jnp.bool_(True)
+        return conclude(y, here, Descended(norm(here.gradient), jnp.int32(1), yes, ~yes))
+
+
+LowerSolver = Descent | Minimizing | ClosedForm

@@ -1,0 +1,55 @@
+"""A step length for noisy gradients that needs no tuning."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.flat_rule import CurvedPoint
+from jaxopt_rbo.linalg.dense import norm
+
+_SHARE, _LONGEST = 0.3, 0.05
+_WARM_UP, _DELAY = 50, 500
+
+
+class _State(NamedTuple):
+    steps: Array
+    units: list[Array]
+
+
+def _init(params: PyTree) -> _State:
+    return _State(jnp.int32(0), [jnp.zeros((), leaf.dtype) for leaf in jax.tree.leaves(params)])
+
+
+def _update(updates: PyTree, state: _State, params: PyTree) -> tuple[PyTree, _State]:
+    directions, structure = jax.tree.flatten(updates)
+    pairs = zip(jax.tree.leaves(params), state.units, strict=True)
+    units = [jnp.maximum(_unit(point), known) for point, known in pairs]
+    fading = (state.steps + 1) / (state.steps + _WARM_UP) / (1 + state.steps / _DELAY)
+    steps: list[Any] = []
+    for unit, direction in zip(units, directions, strict=True):
+        # Where all entries agree, x would outrun the inner variables that it relies on.
+        share = jnp.minimum(_SHARE, _LONGEST / _typical(direction))
+        steps.append(-(fading * share * unit).astype(direction.dtype) * direction)
+    return jax.tree.unflatten(structure, steps), _State(state.steps + 1, units)
+
+
+def _typical(a: Array) -> Array:
+    return norm(a) / max(a.size, 1) ** 0.5
+
+
+def _unit(point: Array | CurvedPoint) -> Array:
+    size = _typical(point.frame.extent() if isinstance(point, CurvedPoint) else point)
+    return jnp.where(size > 0, jnp.maximum(jnp.clip(size, 0.01, 1), size / 10), 1)
+
+
+RELATIVE_ADAM = optax.chain(
+    optax.scale_by_adam(eps=1e-30), optax.GradientTransformation(_init, _update)
+)
+"""Adam's direction, times a share of each leaf's largest typical entry so far, fading as `1 / t`.
+
+It is one object, so that every solver that uses it shares a compiled program.
+"""
