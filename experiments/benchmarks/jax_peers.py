@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -115,24 +116,29 @@ class Task(NamedTuple):
     ) -> tuple[float, Setup, int]:
         """The peer's best time to an x that `suffices`, with the setup and the steps that give it.
 
-        The first setups get this many `seconds`, until one has succeeded.
+        The first setups get this many `seconds`, until one has succeeded. If none does, the
+        time is infinite.
         """
         found: list[tuple[float, Setup, int]] = []
         for warm, tol in itertools.product((False, True), tolerances):
             setup = Setup(peer, warm, Tolerances(*tol))
-            if steps := self._steps(setup, suffices, 1.5 * min(found)[0] if found else seconds):
-                found.append((fastest(functools.partial(self.run, setup, steps), 3), setup, steps))
-        return min(found)
+            steps, took = self._steps(setup, suffices, 1.5 * min(found)[0] if found else seconds)
+            if steps:
+                run = functools.partial(self.run, setup, steps)
+                found.append((took if took > 2 else fastest(run, 3), setup, steps))
+        return min(found, default=(math.inf, setup, 0))
 
-    def _steps(self, setup: Setup, suffices: Callable[[Array], bool], seconds: float) -> int | None:
-        progress = self.run(setup, 0)
-        for steps in itertools.count(1):
+    def _steps(
+        self, setup: Setup, suffices: Callable[[Array], bool], seconds: float
+    ) -> tuple[int, float]:
+        """The steps needed, or 0 if they take longer than `seconds`; and the time spent."""
+        progress, steps, spent = self.run(setup, 0), 0, 0.0
+        while spent <= seconds:
             progress, took = timed(functools.partial(self.run, setup, 1, progress))
-            if (seconds := seconds - took) < 0:
-                break
+            steps, spent = steps + 1, spent + took
             if suffices(progress.x):
-                return steps
-        return None
+                return steps, spent
+        return 0, spent
 
 
 @jax.jit

@@ -2,7 +2,9 @@
 
 That loss lies nine tenths of the way from the start to the best that 30 steps of our default reach,
 and is always judged with the lower problem solved. Both sides are told the first step that gets
-there. The peers get the best of a grid of inner settings; our time includes the final certificate.
+there. Our time includes the final certificate. On a small problem the peers get the best of a grid
+of inner settings; on its large sibling, where a bad setting takes minutes, the best of that grid's
+winner and a tenth of it.
 """
 
 import functools
@@ -53,7 +55,9 @@ def ridge(features: int, outputs: tuple[int, ...]) -> tuple[Any, ...]:
     return problem, jnp.full(features, -2.0), jnp.zeros(truth.shape), data
 
 
-def measure(problem: rbo.Bilevel, x0: Array, y0: Array, data: tuple[Any, ...]) -> list[str]:
+def measure(case: tuple[Any, ...], grids: dict[str, list[tuple[float, float]]]) -> list[str]:
+    """One row. Each peer's grid is narrowed, in place, for the next call."""
+    problem, x0, y0, data = case
     ours = functools.partial(rbo.solve, problem, x0, y0, data)
     start = ours(max_steps=0)
     target = float(start.value - 0.9 * (start.value - ours(max_steps=30).value))
@@ -64,20 +68,24 @@ def measure(problem: rbo.Bilevel, x0: Array, y0: Array, data: tuple[Any, ...]) -
         return bool(rbo.solve(problem, x, start.y, data, max_steps=0).value <= target)
 
     task = jax_peers.Task(jax_peers.Flat(jnp.asarray, problem.upper, problem.lower), x0, y0, data)
-    peers = [task.tune(peer, TOLERANCES, suffices, 20.0)[0] for peer in jax_peers.PEERS]
+    peers = []
+    for peer, grid in grids.items():
+        took, setup, _ = task.tune(peer, grid, suffices, 30 * seconds + 1)
+        grids[peer] = [setup.tol, (setup.tol.lower / 10, setup.tol.linear)]
+        peers.append(took)
     return [*(f"{1e3 * t:.1f}" for t in (seconds, *peers)), f"{min(peers) / seconds:.1f}"]
 
 
 def main(seeds: int) -> None:
     jax.config.update("jax_enable_x64", True)
-    cases = {
-        "hyper-cleaning, 650": cleaning(None),
-        "ridge, 100": ridge(100, ()),
-        "hyper-cleaning, 100,000": cleaning(10_000),
-        "ridge, 100,000": ridge(500, (200,)),
+    families = {
+        "hyper-cleaning": (cleaning(None), cleaning(10_000)),
+        "ridge": (ridge(100, ()), ridge(500, (200,))),
     }
-    report.print_table(
-        "Time to the same validation loss",
-        ["problem, lower unknowns", "ms", *(f"{peer} ms" for peer in jax_peers.PEERS), "ratio"],
-        [[label, *measure(*case)] for label, case in cases.items()],
-    )
+    for name, cases in families.items():
+        grids = dict.fromkeys(jax_peers.PEERS, TOLERANCES)
+        report.print_table(
+            f"Time to the same validation loss: {name}",
+            ["lower unknowns", "ms", *(f"{peer} ms" for peer in grids), "ratio"],
+            [[case[2].size, *measure(case, grids)] for case in cases],
+        )
