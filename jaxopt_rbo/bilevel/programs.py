@@ -44,13 +44,12 @@ def run_solver(
         start = method.begin(oracles, variables_of(x0), variables_of(y0), memory)
         tick = functools.partial(method.tick, oracles, limits.as_type(oracles.dtype))
         end, history = driver.run(tick, start, history_steps)
-        estimate = end.estimate
+        estimate, spent = end.estimate, end.report.status == Status.MAX_STEPS
+        checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
         return Solution.of(end.report, end.x.point, history).replace(
             y=estimate.y.point,
             # The correction sharpens a checked value, but can ruin one whose inner solves failed.
-            value=jnp.where(
-                estimate.ok & jnp.isfinite(estimate.error), estimate.corrected, estimate.value
-            ),
+            value=jnp.where(estimate.ok & checked, estimate.corrected, estimate.value),
             grad_norm=norm(estimate.gradient),
             lower_grad_norm=estimate.lower_norm,
             linear_residual=estimate.linear_norm,

@@ -119,9 +119,11 @@ class Progress(NamedTuple):
         least = jnp.where(
             telling, jnp.minimum(2 * self.softest, along), jnp.minimum(1.1 * self.softest, secant)
         )
+        # A step that rounding swallowed changes nothing, which looks like no curvature.
+        registered = (least > 0) & (relative > 4 * precision.eps)
         return self._replace(
             curvature=jnp.where(keep & telling, secant, self.curvature),
-            softest=jnp.where(keep & (least > 0), least, self.softest),
+            softest=jnp.where(keep & registered, least, self.softest),
         )
 
     def default_tol(
@@ -145,12 +147,14 @@ class Progress(NamedTuple):
         infinity, the value must barely change along it. A stiff variable makes that way look short
         until steps have tried the others, so this must hold several steps in a row.
 
-        While the gradient is suspect, the fall must be its square, and the steps more.
+        While the gradient is suspect, a run that can go on needs the fall squared, and more steps.
         """
         slight = jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps)
         explained = slight * self.curvature * precision.size(extent)
         suspect = precision.suspects(value, gradient, extent)
-        fall = jnp.where(suspect, precision.gradient**2, precision.gradient).astype(value.dtype)
+        fall = jnp.where(suspect & ~stuck, precision.gradient**2, precision.gradient).astype(
+            value.dtype
+        )
         fallen = jnp.maximum(fall * self.first_norm, explained)
         grad_norm, at_worst = norm(gradient), jnp.abs(remaining) + jnp.abs(gradient) / self.softest
         near = divide(grad_norm, precision.relative(at_worst, extent))

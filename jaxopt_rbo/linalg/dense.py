@@ -53,7 +53,8 @@ def norm(a: Array) -> Array:
     """The Euclidean norm of all entries. A tiny float32 gradient must not square to zero."""
     if a.dtype == jnp.float64:
         return jnp.sqrt(dot(a, a))
-    total = jnp.maximum(jnp.sum(jnp.abs(unfused(a))), jnp.finfo(a.dtype).tiny)
+    a = unfused(a)  # Else XLA may merge the division below with an earlier one, and underflow.
+    total = jnp.maximum(jnp.sum(jnp.abs(a)), jnp.finfo(a.dtype).tiny)
     scaled = a / unfused(total)
     return total * jnp.sqrt(dot(scaled, scaled))
 
