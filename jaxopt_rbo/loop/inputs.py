@@ -95,7 +95,7 @@ def as_count(value: Any, name: str, *, least: int = 0) -> Array:
 def _constant(value: float, dtype: np.dtype) -> Array:
     """Cached, since moving a scalar to the device takes as long as a small solve."""
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(value, dtype)
+        return jax.device_put(np.asarray(value, dtype))
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:
