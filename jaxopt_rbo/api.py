@@ -17,10 +17,10 @@ from jaxopt_rbo.bilevel.problem import Bilevel, as_level_batches, check_problem
 from jaxopt_rbo.bilevel.programs import exact_hypergradient, run_solver
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.bridge import Riemannian, bare_rule, check_optimiser
+from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.method import Method, MonitoredMethod
 from jaxopt_rbo.descent.minimize import run_method
 from jaxopt_rbo.descent.presets import dog, lbfgs
-from jaxopt_rbo.descent.rules import module_of
 from jaxopt_rbo.descent.stepping import Stepping
 from jaxopt_rbo.loop.batches import Sampled, as_batches
 from jaxopt_rbo.loop.driver import Limits
@@ -69,7 +69,7 @@ def minimize(
         key: shuffles stacked batches, or is passed to the function that samples them.
         batches: arrays whose first axis runs over batches, or a function `key -> batch`. The
             objective is then the mean of `fn(x, batch, *args)`. Optax rules take one batch a step;
-            solvers with a line search or a trust region take all, one after another.
+            solvers with a line search or a trust region take all.
         has_aux: whether `fn` returns a pair `(value, aux)`.
         history: whether to record every step in `sol.history`.
         unroll: differentiate the steps themselves, which gives derivatives in the start and in the

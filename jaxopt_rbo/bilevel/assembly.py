@@ -56,6 +56,7 @@ def adaptive_soba(
     It follows the three directions of SOBA (Dagreou, Ablin, Vaiter and Moreau, 2022). The step
     sizes are ours: y and v take momentum steps scaled by the inverse of the batches' measured
     curvature, which fade as `(1 + t / 3000) ** -0.5`. No step depends on the objectives' scales.
+    The y that it reports is a running mean.
 
     Args:
         outer: the rule for x, as in `double_loop`.

@@ -195,7 +195,9 @@ class Newton:
         remaining = step.length * jnp.fmin(1, contraction * work.preconditioner.condition)
         still = (here.grad_norm == 0) | (step.is_exact & (remaining <= precision.step * here.size))
         contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
-        near = enabled & (still | contracted | ~(lowest | flattest))
+        # An h known to be far above `tol` certifies nothing, so it can wait until y is solved.
+        waits = self.certifying & (norm(state.estimate.gradient) > 10 * self.demand.tol)
+        near = enabled & (still | (contracted & ~waits) | ~(lowest | flattest))
 
         estimate = state.estimate._replace(y=here.chart, lower_norm=here.grad_norm)
         found = _Round(estimate, work, _no_solve(lower.gradient), jnp.bool_(False))

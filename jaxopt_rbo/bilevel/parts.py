@@ -13,9 +13,9 @@ from jaxopt_rbo.bilevel.estimator import Estimator
 from jaxopt_rbo.bilevel.linear_estimators import ConjugateGradient, Exact, GradientDescent, Neumann
 from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, Minimizing
 from jaxopt_rbo.descent.bridge import bare_rule
+from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.method import MonitoredMethod
 from jaxopt_rbo.descent.presets import adanorm
-from jaxopt_rbo.descent.rules import module_of
 from jaxopt_rbo.loop.inputs import as_count, as_setting
 
 

@@ -83,6 +83,8 @@ class AdaptiveSingleLoop(OuterLoop):
 _MOMENTUM = 0.5
 _PROBE_EVERY = 16
 _DELAY = 3000
+_WINDOW = 0.02
+"""The share of the steps so far over which y is averaged."""
 
 
 class _Tracking(NamedTuple):
@@ -91,6 +93,8 @@ class _Tracking(NamedTuple):
     curvature: Array
     """The greatest that recent batches have shown along their own directions."""
     outer: optax.OptState
+    lead: Array
+    """The way from y, which is a running mean, to the noisy point that the steps move."""
 
 
 class CurvatureSingleLoop(OuterLoop):
@@ -104,13 +108,15 @@ class CurvatureSingleLoop(OuterLoop):
 
     def empty_memory(self, x: PyTree, y: PyTree) -> _Tracking:
         v = zero_coordinates(y, x)
-        return _Tracking(v, (jnp.copy(v), jnp.copy(v)), jnp.zeros((), v.dtype), self.outer.init(x))
+        velocities, curvature = (jnp.copy(v), jnp.copy(v)), jnp.zeros((), v.dtype)
+        return _Tracking(v, velocities, curvature, self.outer.init(x), jnp.copy(v))
 
     def visit(
         self, oracles: Oracles, x: Chart, y: Chart, memory: _Tracking, step: Array, enabled: Array
     ) -> tuple[Visit, Array]:
         site = Site(oracles, x, step, jnp.zeros(()), enabled, False)
-        found, lower, product, residual = _directions(site, y, memory.v)
+        mean, y = y, site.move(y, memory.lead)
+        found, lower, product, residual = _directions(site, y, y.project(memory.v))
         h = found.estimate
 
         def probe(carry: tuple[Array, Counts]) -> tuple[Array, Counts]:
@@ -133,7 +139,9 @@ class CurvatureSingleLoop(OuterLoop):
                 memory.velocities, (lower.gradient, residual), strict=True
             )
         )
-        moved = site.move(y, dy / jnp.maximum(1, norm(dy) / jnp.maximum(norm(y.extent()), 1)))
+        lead = memory.lead + dy / jnp.maximum(1, norm(dy) / jnp.maximum(norm(y.extent()), 1))
+        share = 1 / (1 + _WINDOW * step.astype(lead.dtype))
+        moved = site.move(mean, share * mean.project(lead))
         v = moved.project(memory.v + dv)
         pending, outer = step_in_chart(
             self.outer,
@@ -145,7 +153,7 @@ class CurvatureSingleLoop(OuterLoop):
             None,
             step,
         )
-        memory = _Tracking(v, (dy, dv), curvature, outer)
+        memory = _Tracking(v, (dy, dv), curvature, outer, moved.project((1 - share) * lead))
         return Visit(
             h._replace(y=moved, v=v), memory, counts, found.lower_finished
         ).explained(), pending

@@ -8,9 +8,9 @@ import jax
 import optax
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.flat_rule import ask_rule, is_curved
+from jaxopt_rbo.descent.flat_rule import ask_rule, is_curved, module_of
 from jaxopt_rbo.descent.method import MonitoredMethod
-from jaxopt_rbo.descent.rules import as_transformation, module_of
+from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.inputs import require_floats
 from jaxopt_rbo.manifolds.base import Manifold

@@ -93,9 +93,14 @@ def _rule_in(error: Exception) -> str:
     return f"The rule {rules[-1]}" if rules else "This optimiser"
 
 
+def module_of(tx: Any) -> Any:
+    """The module whose bound methods make up this transformation, if any."""
+    return getattr(getattr(tx, "update", None), "__self__", None)
+
+
 def keeps_direction(rule: optax.GradientTransformation) -> bool:
     """Whether the rule is known to return a multiple of the gradient, whatever its shape."""
-    return getattr(getattr(rule.update, "__self__", None), "keeps_direction", False)
+    return getattr(module_of(rule), "keeps_direction", False)
 
 
 def step_in_chart(

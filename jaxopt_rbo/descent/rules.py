@@ -19,11 +19,6 @@ def as_transformation(rule: Any) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(rule.init, rule.update)
 
 
-def module_of(tx: Any) -> Any:
-    """The module that `as_transformation` made this from, if any."""
-    return getattr(getattr(tx, "update", None), "__self__", None)
-
-
 class FixedStep(eqx.Module):
     """Step `-learning_rate * G`. A schedule reads the `outer_step` keyword."""
 
@@ -87,7 +82,7 @@ class DistanceState(NamedTuple):
 class DistanceOverGradients(eqx.Module):
     """See `rbo.dog`."""
 
-    initial: Array | float
+    initial: Array
 
     def init(self, params: PyTree) -> DistanceState:
         start = jax.tree.map(jnp.copy, eqx.filter(params, eqx.is_array_like))

@@ -10,7 +10,10 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import scramble
+from jaxopt_rbo.loop.jaxprs import footprint
 from jaxopt_rbo.manifolds.layout import is_number_list
+
+_BYTES_AT_ONCE = 2**26
 
 
 class Stacked(eqx.Module):
@@ -35,8 +38,15 @@ class Stacked(eqx.Module):
         return jax.tree.map(lambda array: array[index], self.arrays)
 
     def average(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
-        """The mean of `fn` over the batches. Its derivatives too hold one batch at a time."""
-        rows = jax.lax.map(jax.checkpoint(fn), self.arrays)
+        """The mean of `fn` over the batches.
+
+        Unless all of them together take little memory, it and its derivatives hold one at a time.
+        """
+        traced = jax.make_jaxpr(fn)(jax.tree.map(lambda array: array[0], self.arrays))
+        if self.count * footprint(traced.jaxpr) <= _BYTES_AT_ONCE:
+            rows = jax.vmap(fn)(self.arrays)
+        else:
+            rows = jax.lax.map(jax.checkpoint(fn), self.arrays)
         return jax.tree.map(lambda column: column.mean(0), rows)
 
 

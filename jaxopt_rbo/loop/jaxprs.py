@@ -1,5 +1,6 @@
 """Taking a traced function apart, and putting it together again."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,3 +41,18 @@ def rename(atom: Any, renamed: dict[Any, Any]) -> Any:
 
 def variables(atoms: Sequence[Any]) -> list[core.Var]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def footprint(jaxpr: core.Jaxpr) -> float:
+    """The bytes of the inputs and of all that depends on them; infinite if a loop hides some."""
+    reached = set(jaxpr.invars)
+    total = 0.0
+    for equation in jaxpr.eqns:
+        if equation.effects or equation.primitive.name in ("scan", "while", "cond"):
+            return math.inf
+        if reached.intersection(variables(equation.invars)):
+            reached.update(equation.outvars)
+            inner = (getattr(value, "jaxpr", value) for value in equation.params.values())
+            total += sum(footprint(part) for part in inner if isinstance(part, core.Jaxpr))
+    avals: list[Any] = [var.aval for var in reached]
+    return total + sum(aval.size * aval.dtype.itemsize for aval in avals)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -20,7 +20,8 @@ def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
     """`fn(*args)`, with the same values.
 
     Reverse mode transposes the results of products, and XLA runs the two fused several times
-    slower than apart. Matrix-vector products get `quick_on_cpu`.
+    slower than apart. Matrix-vector products get `quick_on_cpu`. Stacks are flattened to matrices,
+    which XLA multiplies in place where it would first copy a stack's transpose.
     """
     traced, output = jax.make_jaxpr(fn, return_shape=True)(*args)
     jaxpr = traced.jaxpr
@@ -48,11 +49,25 @@ def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
 
 
 def _product(equation: core.JaxprEqn, is_transposed: bool, a: Array, b: Array) -> Array:
-    product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **equation.params)
     contracted, batched = equation.params["dimension_numbers"]
     free = [
         math.prod(n for axis, n in enumerate(operand.shape) if axis not in (*summed, *shared))
         for operand, summed, shared in zip((a, b), contracted, batched, strict=True)
     ]
+    params, shape = equation.params, equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+    if max(a.ndim, b.ndim) > 2 and not batched[0]:
+        (a, left), (b, right) = map(_as_matrix, (a, b), contracted)
+        params = params | {"dimension_numbers": (((left,), (right,)), ((), ()))}
+    product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **params)
     result = quick_on_cpu(product, a, b) if min(free) == 1 < max(free) else product(a, b)
-    return unfused(result) if is_transposed else result
+    return unfused(result.reshape(shape)) if is_transposed else result.reshape(shape)
+
+
+def _as_matrix(a: Array, summed: Sequence[int]) -> tuple[Array, int]:
+    """The operand with one free and one summed axis, and which is the latter."""
+    size = math.prod(a.shape[axis] for axis in summed)
+    free = [axis for axis in range(a.ndim) if axis not in summed]
+    rest = math.prod(a.shape[axis] for axis in free)
+    if 0 in summed:
+        return a.transpose(*summed, *free).reshape(size, rest), 0
+    return a.transpose(*free, *summed).reshape(rest, size), 1

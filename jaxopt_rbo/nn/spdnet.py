@@ -1,24 +1,27 @@
 """The SPD network of Huang and Van Gool (2017). Every layer broadcasts over leading axes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_rbo.linalg.dense import as_real, matmul
+from jaxopt_rbo.linalg.dense import as_real, diagonal, eye_like, matmul, sym, unfused
 from jaxopt_rbo.linalg.spectral import clip_eigenvalues, logm
 from jaxopt_rbo.manifolds.layout import manifold_field
 from jaxopt_rbo.manifolds.stiefel import Stiefel
 
 
 class BiMap(eqx.Module):
-    """`W^T X W`, with the weight W on the Stiefel manifold."""
+    """`W^T X W` for a symmetric X, with the weight W on the Stiefel manifold."""
 
     weight: Array = manifold_field(Stiefel())
 
@@ -34,8 +37,30 @@ class BiMap(eqx.Module):
         x, size = as_real(x, "x"), self.weight.shape[-2]
         if x.shape[-2:] != (size, size):
             raise ValueError(f"This BiMap takes {size} x {size} matrices, got shape {x.shape}.")
-        # x is symmetric, so both products put the weight on the right, where a batch is one matmul.
-        return matmul(matmul(x, self.weight).mT, self.weight)
+        return _congruence(x, self.weight)
+
+
+@jax.custom_jvp
+def _congruence(x: Array, weight: Array) -> Array:
+    return _left(weight, matmul(x, weight))
+
+
+@functools.partial(_congruence.defjvp, symbolic_zeros=True)
+def _congruence_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """By symmetry, the derivative in the weight needs no second pass over the large matrices."""
+    (x, weight), (dx, dweight) = primals, tangents
+    half = matmul(x, weight)
+    value = _left(weight, half)
+    change = jnp.zeros_like(value)
+    if not isinstance(dweight, SymbolicZero):
+        change += 2 * sym(_left(dweight, half))
+    if not isinstance(dx, SymbolicZero):
+        change += _left(weight, matmul(dx, weight))
+    return value, change
+
+
+def _left(weight: Array, half: Array) -> Array:
+    return matmul(jnp.broadcast_to(unfused(weight.mT), half.mT.shape), half)
 
 
 class ReEig(eqx.Module):
@@ -44,7 +69,13 @@ class ReEig(eqx.Module):
     threshold: float = eqx.field(static=True, default=1e-4, converter=float)
 
     def __call__(self, x: ArrayLike, *, key: Array | None = None) -> Array:
-        return clip_eigenvalues(x, self.threshold)
+        x = as_real(x, "x")
+        if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+            raise ValueError(f"ReEig takes square matrices, got shape {x.shape}.")
+        # The floor is seldom reached, and Cholesky shows that for a tenth of the cost of eigh.
+        factor = jnp.linalg.cholesky(jax.lax.stop_gradient(x) - self.threshold * eye_like(x))
+        clip = functools.partial(clip_eigenvalues, min=self.threshold)
+        return jax.lax.cond(jnp.all(diagonal(factor) > 0), sym, clip, x)
 
 
 class LogEig(eqx.Module):

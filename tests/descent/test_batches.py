@@ -7,6 +7,7 @@ import optax
 from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
+from jaxopt_rbo.loop.batches import Stacked
 
 SCALES = np.array([3.0, 1, 1, 0.5])
 DATA = np.random.default_rng(0).normal(size=(11, 50, 4)) * SCALES
@@ -55,3 +56,13 @@ def test_a_key_shuffles_every_epoch_and_skips_no_batch():
     epochs = order(KEY)
     assert (np.sort(epochs) == np.arange(11)).all()
     assert len({tuple(epoch) for epoch in epochs}) == 3
+
+
+def test_large_batches_are_held_one_at_a_time_and_small_ones_together():
+    def mean(width):
+        batches = Stacked(jnp.arange(8.0), None)
+        return lambda: batches.average(lambda b: jnp.sin(b + jnp.zeros(width)).mean())
+
+    for width, is_looped in ((10, False), (10**6, True)):
+        assert ("scan" in str(jax.make_jaxpr(mean(width))())) == is_looped
+        assert np.isclose(mean(width)(), np.sin(np.arange(8)).mean())

@@ -56,3 +56,24 @@ def test_bad_sizes_are_named():
         rbo.nn.SPDNet((3, 5), key=KEY)
     with pytest.raises(ValueError, match="takes 5 x 5"):
         rbo.nn.SPDNet((5, 3), key=KEY)(SINGULAR)
+
+
+@pytest.mark.parametrize("shift", [0.0, 1.0], ids=["clipped", "above the floor"])
+def test_second_derivatives_in_weights_and_inputs_match_differences(shift):
+    net, x = rbo.nn.SPDNet((7, 6, 4), key=KEY, threshold=0.01), SINGULAR + shift * np.eye(7)
+    u = rbo.Product().random_tangent(jax.random.key(1), net)
+
+    def along(t):
+        return jax.tree.map(lambda a, b: a + t * b, net, u), (1 + t) * x
+
+    def ours(t):
+        moved, inputs = along(t)
+        return jnp.sum(moved(inputs) ** 2)
+
+    def truth(t):
+        moved, inputs = along(t)
+        return sum(np.sum(reference(weights_of(moved), a, 0.01) ** 2) for a in inputs)
+
+    slope, bend = jax.jit(lambda t: jax.jvp(jax.grad(ours), (t,), (1.0,)))(0.0)
+    assert_allclose(slope, (truth(1e-5) - truth(-1e-5)) / 2e-5, rtol=1e-3)
+    assert_allclose(bend, (truth(1e-4) - 2 * truth(0.0) + truth(-1e-4)) / 1e-8, rtol=1e-2)
