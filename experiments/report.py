@@ -77,9 +77,9 @@ def draw_history(panel: Axes, solution: rbo.Solution, label: str, field: str = "
     panel.legend(loc="lower left", framealpha=0.6, edgecolor="none")
 
 
-def panels(columns: int) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(5.5 * columns, 4), layout="constrained")
-    axes = [figure.add_subplot(1, columns, k + 1) for k in range(columns)]
+def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(5.5 * columns, 4 * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, k + 1) for k in range(rows * columns)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)

@@ -1,12 +1,13 @@
 """Optimisation with geometry in JAX: Riemannian bilevel solvers on a core of manifolds."""
 
-from jaxopt_rbo import linalg, nn, parts
-from jaxopt_rbo.api import hypergradient, minimax, minimize, solve
+from jaxopt_rbo import linalg, natural, nn, parts
+from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve
 from jaxopt_rbo.bilevel.assembly import adaptive_soba, double_loop, hypergradient_link
 from jaxopt_rbo.bilevel.fixed_step_presets import rf2sa, rhgd, riebo, riesbo, rshgd
 from jaxopt_rbo.bilevel.link import LinkState
 from jaxopt_rbo.bilevel.presets import adarhd, adarhd_s, d_tfbo, implicit_lbfgs, s_tfbo
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
+from jaxopt_rbo.blackbox.session import Search
 from jaxopt_rbo.checks import check_gradient, check_hessian, check_manifold
 from jaxopt_rbo.descent.bridge import riemannian
 from jaxopt_rbo.descent.presets import (
@@ -18,7 +19,14 @@ from jaxopt_rbo.descent.presets import (
     lbfgs,
     trust_region,
 )
-from jaxopt_rbo.loop.solution import Counts, History, MinimizeCounts, Solution, SolverState
+from jaxopt_rbo.loop.solution import (
+    Counts,
+    History,
+    MinimizeCounts,
+    SearchCounts,
+    Solution,
+    SolverState,
+)
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds import (
     SPD,
@@ -45,6 +53,10 @@ from jaxopt_rbo.manifolds import (
     Stiefel,
     manifold_field,
 )
+from jaxopt_rbo.natural.evolution import structured_nes, xnes
+from jaxopt_rbo.natural.networks import kronecker_ngd
+from jaxopt_rbo.natural.newton import structured_newton
+from jaxopt_rbo.searches import ask_tell, search
 
 __all__ = [
     "SPD",
@@ -71,6 +83,8 @@ __all__ = [
     "Product",
     "SPDBuresWasserstein",
     "SPDLogEuclidean",
+    "Search",
+    "SearchCounts",
     "Simplex",
     "Solution",
     "SolverState",
@@ -82,6 +96,7 @@ __all__ = [
     "adaptive_soba",
     "adarhd",
     "adarhd_s",
+    "ask_tell",
     "barzilai_borwein",
     "check_gradient",
     "check_hessian",
@@ -94,11 +109,14 @@ __all__ = [
     "hypergradient",
     "hypergradient_link",
     "implicit_lbfgs",
+    "infer",
+    "kronecker_ngd",
     "lbfgs",
     "linalg",
     "manifold_field",
     "minimax",
     "minimize",
+    "natural",
     "nn",
     "parts",
     "rf2sa",
@@ -108,6 +126,10 @@ __all__ = [
     "riesbo",
     "rshgd",
     "s_tfbo",
+    "search",
     "solve",
+    "structured_nes",
+    "structured_newton",
     "trust_region",
+    "xnes",
 ]

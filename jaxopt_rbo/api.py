@@ -24,12 +24,14 @@ from jaxopt_rbo.descent.presets import dog, lbfgs
 from jaxopt_rbo.descent.stepping import Stepping
 from jaxopt_rbo.loop.batches import Sampled, as_batches
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.inputs import as_args, as_count, as_setting
+from jaxopt_rbo.loop.inputs import as_args, as_count, as_key, as_length, as_setting, require_start
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+from jaxopt_rbo.manifolds.layout import as_point
+from jaxopt_rbo.natural.inference import Settings, run_inference
+from jaxopt_rbo.natural.structures import Structure, check_structure
 
-_MINIMIZE_STEPS = 10_000
+_MINIMIZE_STEPS, _INFER_STEPS = 10_000, 20_000
 _DEFAULT_SOLVER, _DEFAULT_BILEVEL_SOLVER = lbfgs(), implicit_lbfgs()
 
 
@@ -92,11 +94,11 @@ def minimize(
         raise TypeError("unroll=True needs max_steps, the number of steps to differentiate.")
     max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
     limits = _limits(tol, max_steps)
-    shapes = _length(max_steps, history, "history"), _length(max_steps, unroll, "unroll")
+    shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
     solution = run_method(
         fn, x0, as_args(args), manifold, batches, method, limits, has_aux, *shapes
     )
-    _raise_if_invalid(solution.status_code, (x0, manifold, "x0"))
+    require_start(solution.status_code, (x0, manifold, "x0"))
     return solution
 
 
@@ -147,12 +149,12 @@ def solve(
     method = _method_of(solver)
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     max_steps = method.default_max_steps if max_steps is None else max_steps
-    limits, rows = _limits(tol, max_steps), _length(max_steps, history, "history")
+    limits, rows = _limits(tol, max_steps), as_length(max_steps, history, "history")
     solution = run_solver(
         problem, x0, y0, as_args(args), sources, key, method, limits, has_aux, rows
     )
     starts = (x0, problem.x_manifold, "x0"), (y0, problem.y_manifold, "y0")
-    _raise_if_invalid(solution.status_code, *starts)
+    require_start(solution.status_code, *starts)
     return solution
 
 
@@ -176,10 +178,65 @@ def minimax(
     the result and its derivatives are as for `solve`.
     """
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
-    limits, rows = _limits(tol, max_steps), _length(max_steps, history, "history")
+    limits, rows = _limits(tol, max_steps), as_length(max_steps, history, "history")
     manifolds = x_manifold, y_manifold
     solution = run_minimax(fn, x0, y0, as_args(args), manifolds, limits, has_aux, rows)
-    _raise_if_invalid(solution.status_code, (x0, x_manifold, "x0"), (y0, y_manifold, "y0"))
+    require_start(solution.status_code, (x0, x_manifold, "x0"), (y0, y_manifold, "y0"))
+    return solution
+
+
+def infer(
+    log_density: Callable[..., Any],
+    x0: PyTree,
+    args: PyTree = (),
+    *,
+    structure: Structure | None = None,
+    components: int | None = None,
+    scale: ArrayLike = 1.0,
+    samples: int = 4,
+    tol: ArrayLike | None = None,
+    max_steps: int | None = None,
+    key: Array | None = None,
+    batches: PyTree = None,
+    history: bool = False,
+) -> Solution:
+    """Fit a Gaussian, or a mixture, to an unnormalised density by maximising the ELBO.
+
+    `sol.distribution` is the fit, `sol.x` its mean, and `sol.value` a running estimate of the ELBO.
+    A Gaussian starts from a Laplace fit, so the parameters' scales do not matter. It works under
+    `jit` and `vmap`.
+
+    Args:
+        log_density: `log_density(x, *args)`, finite for all real x, so transform any constraint.
+        x0: the start, any pytree.
+        args: passed on to `log_density`. Data belongs here, so that new data needs no compiling.
+        structure: one from `rbo.natural`. The default is dense for up to 256 unknowns; beyond, it
+            has eight dense rows and eight dense columns, placed by probing the curvature.
+        components: fit a mixture of this many Gaussians, and their weights.
+        scale: a mixture's first means are drawn this far around x0, and are this wide. A Gaussian
+            starts this wide if that is better than the Laplace fit.
+        samples: the gradients in each step for each component; an even number.
+        tol: stop once the ELBO seems within this many nats of its local maximum. The default is
+            0.05 plus 0.001 for each unknown.
+        max_steps: the cap on steps; by default 20,000.
+        key: seeds the samples and the batches. The default is a fixed one.
+        batches: as for `minimize`. The log density is then the mean of
+            `log_density(x, batch, *args)`, so scale a batch's likelihood up to all the data.
+        history: whether to record every step in `sol.history`.
+    """
+    check_structure(structure, optional=True)
+    x0, sources = as_point(x0, "x0"), as_batches(batches, key)
+    if components is not None:
+        components = int(as_count(components, "components", least=1))
+    if (samples := int(as_count(samples, "samples", least=2))) % 2:
+        raise ValueError(f"samples must be even, since they come in pairs; got {samples}.")
+    max_steps = _INFER_STEPS if max_steps is None else max_steps
+    limits, rows = _limits(tol, max_steps), as_length(max_steps, history, "history")
+    settings = Settings(
+        structure, components, samples, as_setting(scale, "scale"), limits, as_key(key)
+    )
+    solution = run_inference(log_density, x0, as_args(args), sources, settings, rows)
+    require_start(solution.status_code, (x0, None, "x0"))
     return solution
 
 
@@ -213,7 +270,7 @@ def hypergradient(
     x, y0 = as_point(x, "x"), as_point(y0, "y0")
     cap = as_count(MAX_PASSES if max_steps is None else max_steps, "max_steps", least=1)
     gradient, status = exact_hypergradient(problem, x, y0, as_args(args), cap, has_aux)
-    _raise_if_invalid(status, (x, problem.x_manifold, "x"), (y0, problem.y_manifold, "y0"))
+    require_start(status, (x, problem.x_manifold, "x"), (y0, problem.y_manifold, "y0"))
     if not isinstance(status, jax.core.Tracer) and (fault := Status(int(status))) != Status.RUNNING:
         raise RuntimeError(f"There is no hypergradient to trust ({fault}). {fault.message}")
     return gradient
@@ -245,17 +302,3 @@ def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
 def _limits(tol: ArrayLike | None, max_steps: int) -> Limits:
     tol = None if tol is None else as_setting(tol, "tol", zero_allowed=True)
     return Limits(tol, as_count(max_steps, "max_steps"))
-
-
-def _length(max_steps: int, wanted: bool, option: str) -> int | None:
-    """`max_steps` as a shape, for an option that needs one."""
-    if wanted and isinstance(max_steps, jax.core.Tracer):
-        raise TypeError(f"With {option}=True, max_steps sets a shape, so it cannot be traced.")
-    return int(max_steps) if wanted else None
-
-
-def _raise_if_invalid(status: Array, *starts: tuple[PyTree, PyTree, str]) -> None:
-    """The compiled program does the check, so a valid start costs no eager operations."""
-    if not isinstance(status, jax.core.Tracer) and int(status) == Status.INVALID_START:
-        for point, manifold, name in starts:
-            Layout.of(point, manifold, name).require(variables_of(point))

@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.objective import Objective, evaluate, linearize
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
-from jaxopt_rbo.loop.inputs import as_args
+from jaxopt_rbo.loop.inputs import as_args, as_key
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
@@ -116,15 +116,11 @@ def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None
     shape = tuple(np.atleast_1d(shape).tolist())
     manifold.check_shape(shape, "shape")
     with jax.enable_x64(True):
-        measured = eqx.filter_jit(violations)(manifold, shape, _or_fixed(key))
+        measured = eqx.filter_jit(violations)(manifold, shape, as_key(key))
         errors = {law: float(error) for law, error in measured.items()}
     if broken := [f"{law} (error {e:.1e})" for law, e in errors.items() if not e <= 1e-5]:
         raise AssertionError(f"{type(manifold).__name__} breaks: " + "; ".join(broken) + ".")
     return max(errors.values())
-
-
-def _or_fixed(key: Array | None) -> Array:
-    return jax.random.key(0) if key is None else key
 
 
 def _setup(
@@ -136,7 +132,7 @@ def _setup(
     objective.layout.require(variables_of(x))
     chart = objective.chart(variables_of(x))
     extent = chart.extent()
-    random = chart.project(jax.random.normal(_or_fixed(key), extent.shape, extent.dtype))
+    random = chart.project(jax.random.normal(as_key(key), extent.shape, extent.dtype))
     owner = np.repeat(np.arange(len(chart.point)), [leaf.size for leaf in chart.point])
 
     def along(leaf: Array) -> Array:

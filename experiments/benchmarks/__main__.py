@@ -20,6 +20,10 @@ NAMES = [
     "tuning",
     "stochastic",
     "spdnet_step",
+    "newton",
+    "evolution",
+    "inference",
+    "training",
 ]
 
 

@@ -199,7 +199,10 @@ class OuterLoop(BilevelSolver):
         ended = obstacle != Status.RUNNING
         # A noisy run with no tol can claim nothing, and a certificate can cost more than its steps.
         gear = CAREFUL if self._is_noisy(oracles) and tol_is_default else CERTIFY
-        newton = Newton(Slice(oracles, run.x), Demand(gear, tol=tol, final=ended))
+        stalled = obstacle == Status.STALLED
+        # A stall is put down to rounding only if the gradient cannot be had to many digits.
+        demand = Demand(gear, jnp.where(stalled, 1e-3, 0.1).astype(tol.dtype), tol, final=ended)
+        newton = Newton(Slice(oracles, run.x), demand)
         true, work = newton.run(own, work, enabled)
         true_norm = norm(true.gradient)
 
@@ -212,7 +215,6 @@ class OuterLoop(BilevelSolver):
             for a, b in zip(own.y.point, true.y.point, strict=True)
         )
         lagged = jnp.stack(list(gaps)).any()
-        stalled = obstacle == Status.STALLED
         broke = ended & ~stalled & (obstacle != Status.MAX_STEPS)
         status = first_status(
             (broke, obstacle),

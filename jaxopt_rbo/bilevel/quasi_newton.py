@@ -164,8 +164,7 @@ def _absorb(
     reach = next_reach(memory.reach, step, trial.gradient, -step_size * slope)
     x, estimate = select(taken, (x, trial), (run.x, base))
     grad_norm = norm(estimate.gradient)
-    local = moved | (searching & trial.ok & (relative <= 10 * precision.step))
-    progress = memory.progress.bend(step, relative, change, local, precision)
+    progress = memory.progress.tried(step, relative, change, moved, searching & trial.ok, precision)
     advanced = moved | first
     # A record set in the quick gear may be false, and no true value would ever beat it.
     progress = when(run.task == _REFRESH, Progress.forget_records, progress)

@@ -37,7 +37,7 @@ def riemannian(
             declares, or else Euclidean.
     """
     check_optimiser(tx, "tx")
-    if isinstance(method := module_of(tx), MonitoredMethod):
+    if isinstance(method := module_of(tx), MonitoredMethod) or reads_values(tx):
         return as_transformation(dataclasses.replace(method, manifold=manifold))
     return as_transformation(Riemannian(tx, manifold))
 
@@ -47,7 +47,14 @@ def bare_rule(tx: Any, name: str) -> optax.GradientTransformation:
     check_optimiser(tx, name)
     if isinstance(module := module_of(tx), MonitoredMethod):
         raise TypeError(f"{name} must be a step rule, not a line search or a trust region.")
+    if reads_values(tx):
+        raise TypeError(f"{name} needs only values, so it is a solver for rbo.search.")
     return module.tx if isinstance(module, Riemannian) else tx
+
+
+def reads_values(tx: Any) -> bool:
+    """Whether this is a solver for `rbo.search`."""
+    return getattr(module_of(tx), "reads_values", False)
 
 
 def check_optimiser(tx: Any, name: str) -> None:

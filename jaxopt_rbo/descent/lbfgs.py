@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, unfused
 
 
@@ -79,7 +80,11 @@ class Pairs(NamedTuple):
     def direction(self, gradient: Array, length: Array) -> Array:
         """The quasi-Newton direction; with no curvature known, `length` down the gradient."""
         scale = jnp.where(self.scale > 0, self.scale, divide(length, norm(gradient)))
+        return self.direction_from(lambda v: scale * v, gradient)
+
+    def direction_from(self, first_guess: Operator, gradient: Array) -> Array:
+        """The direction if the pairs correct this inverse Hessian."""
         first = matmul(self.weights, matmul(self.steps, gradient))
-        scaled = unfused(scale * (gradient - unfused(matmul(first, self.changes))))
+        scaled = unfused(first_guess(gradient - unfused(matmul(first, self.changes))))
         second = matmul(first - matmul(self.changes, scaled), self.weights)
         return -scaled - unfused(matmul(second, self.steps))

@@ -170,7 +170,10 @@ def _update(
     # The arguments may have changed since the last update, so its records say nothing.
     run = method.begin(objective, variables_of(x), memory)
     run = run._replace(progress=progress.forget_records()._replace(calm=jnp.int32(0)))
-    tick = functools.partial(method.tick, objective, Limits(jnp.zeros(()), jnp.int32(2)))
+    tick = functools.partial(method.tick, objective, Limits(jnp.zeros(()), jnp.int32(1)))
     end = run_to_step(tick, run, 1)
+    status = end.report.status
+    status = first_status((status == Status.MAX_STEPS, Status.RUNNING), otherwise=status)
     moves = jax.tree.map(jnp.subtract, end.x.point, variables_of(x))
-    return objective.layout.tangent_tree(moves), state.after(end.report, (end.memory, end.progress))
+    state = state.after(end.report._replace(status=status), (end.memory, end.progress))
+    return objective.layout.tangent_tree(moves), state

@@ -88,6 +88,11 @@ class Objective:
                 self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
+    @property
+    def batch_count(self) -> int:
+        """The calls of the user's function in one of `whole`."""
+        return self.batches.count if isinstance(self.batches, Stacked) else 1
+
     def chart(self, x: Leaves) -> Chart:
         return Chart.at(self.layout.manifolds, x, self.dtype)
 

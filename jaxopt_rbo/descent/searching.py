@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.headings import Heading, QuasiNewton
+from jaxopt_rbo.descent.headings import Heading
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import LineSearch
 from jaxopt_rbo.descent.method import MonitoredMethod, Run
@@ -26,6 +27,7 @@ class _Memory(NamedTuple):
     recent: Array
     """The last few values."""
     search: LineSearch
+    metric: PyTree
 
 
 class Searching(MonitoredMethod):
@@ -40,6 +42,7 @@ class Searching(MonitoredMethod):
             Pairs.empty(self.heading.memory_size(size), size, dtype),
             jnp.full(self.heading.window, -jnp.inf, dtype),
             LineSearch.start(jnp.ones((), dtype)),
+            self.heading.empty_metric(size, dtype),
         )
 
     def trial(self, run: Run) -> Chart:
@@ -48,7 +51,8 @@ class Searching(MonitoredMethod):
 
     def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
         """Evaluate one trial. A search that fails starts again without pairs, and then gives up."""
-        precision, base, (pairs, recent, search) = objective.precision, run.report, run.memory
+        precision, base = objective.precision, run.report
+        pairs, recent, search, metric = run.memory
         first, step_size = base.steps < 0, search.step_size
         step, x = step_size * run.direction, self.trial(run)
         trial = evaluate(objective, x)
@@ -75,8 +79,7 @@ class Searching(MonitoredMethod):
 
         change, progress = seen - run.gradient, run.progress
         if limits.tol is None:
-            local = moved | (~first & finite & (relative <= 10 * precision.step))
-            progress = progress.bend(step, relative, change, local, precision)
+            progress = progress.tried(step, relative, change, moved, ~first & finite, precision)
         pair = (run.x.mirror(step, vector) for vector in (step, change))
         cornered = failed & (pairs.pushed == 0)
         # After a very long step, the old pairs' scale is of no use either.
@@ -95,27 +98,46 @@ class Searching(MonitoredMethod):
             (report, run.x, run.gradient, progress, recent),
         )
 
-        length = jnp.maximum(precision.size(x.extent()), 1)
-
-        def restart() -> tuple[Array, LineSearch]:
-            direction = self.heading.direction(pairs, gradient, length)
-            if limits.tol is None and not isinstance(self.heading, QuasiNewton):
-                # Gradient steps cannot tell how long a valley is, so L-BFGS takes the last ones.
-                fallen = progress.best_norm <= precision.gradient * progress.first_norm
-                direction = when(fallen, lambda _: pairs.direction(gradient, length), direction)
-            return x.project(direction), LineSearch.start(jnp.ones_like(length))
-
-        direction, search = jax.lax.cond(taken | failed, restart, lambda: (run.direction, search))
-        memory = _Memory(pairs, recent, search)
-        run = Run(report, x, gradient, direction, progress, run.first_size, memory)
-        run = self.conclude(run, direction, moved, cornered, limits, precision)
+        memory = _Memory(pairs, recent, search, metric)
+        run = Run(report, x, gradient, run.direction, progress, run.first_size, memory)
+        run = self._turn(objective, limits, run, taken & finite, taken | failed)
+        run = self.conclude(run, run.direction, moved, cornered, limits, precision)
         if limits.tol is not None:
             return run
         calm, suspect = run.progress.calm, precision.suspects(report.value, gradient, x.extent())
         due = moved & run.report.running & jnp.where(suspect, calm % 3 == 1, calm % 3 > 0)
         plateau = ~suspect & (calm == 1)
         return run._replace(
-            direction=when(due, lambda _: _challenge(run, change, plateau, precision), direction)
+            direction=when(
+                due, lambda _: _challenge(run, change, plateau, precision), run.direction
+            )
+        )
+
+    def _turn(
+        self, objective: Objective, limits: Limits, run: Run, arrived: Array, searched: Array
+    ) -> Run:
+        """Learn from a point that the run has `arrived` at, and start a search if one has ended."""
+        precision, report, x, gradient = objective.precision, run.report, run.x, run.gradient
+        pairs, recent, search, metric = run.memory
+        tol = 0 if limits.tol is None else limits.tol
+        goes_on = arrived & (report.grad_norm > tol) & (report.steps < limits.max_steps)
+        known = metric, pairs, report.counts
+        metric, pairs, counts = self.heading.survey(objective, x, gradient, goes_on, known)
+        length = jnp.maximum(precision.size(x.extent()), 1)
+
+        def restart() -> tuple[Array, LineSearch]:
+            direction = self.heading.direction(pairs, gradient, length, metric)
+            if limits.tol is None and not self.heading.is_quasi_newton:
+                # Gradient steps cannot tell how long a valley is, so L-BFGS takes the last ones.
+                fallen = run.progress.best_norm <= precision.gradient * run.progress.first_norm
+                direction = when(fallen, lambda _: pairs.direction(gradient, length), direction)
+            return x.project(direction), LineSearch.start(jnp.ones_like(length))
+
+        direction, search = jax.lax.cond(searched, restart, lambda: (run.direction, search))
+        return run._replace(
+            report=report._replace(counts=counts),
+            direction=direction,
+            memory=_Memory(pairs, recent, search, metric),
         )
 
 

@@ -126,6 +126,19 @@ class Progress(NamedTuple):
             softest=jnp.where(keep & registered, least, self.softest),
         )
 
+    def tried(
+        self,
+        step: Array,
+        relative: Array,
+        change: Array,
+        moved: Array,
+        usable: Array,
+        precision: Precision,
+    ) -> "Progress":
+        """`bend` for a trial. One that was rejected counts only if it is `usable` and short."""
+        local = moved | (usable & (relative <= 10 * precision.step))
+        return self.bend(step, relative, change, local, precision)
+
     def default_tol(
         self,
         value: Array,

@@ -53,8 +53,8 @@ class TrustRegion(MonitoredMethod):
         radius = jnp.where(first, opening, jnp.where(agreement > 0.25, grown, fraction * length))
         progress = run.progress
         if limits.tol is None:
-            local = moved | (~first & finite & (relative <= 10 * precision.step))
-            progress = progress.bend(step, relative, seen - run.gradient, local, precision)
+            change = seen - run.gradient
+            progress = progress.tried(step, relative, change, moved, ~first & finite, precision)
 
         def advance(run: Run) -> Run:
             progress = run.progress.visit(trial.value, grad_norm, precision)
@@ -73,9 +73,9 @@ class TrustRegion(MonitoredMethod):
                 project=x.project,
                 radius=radius,
             )
-            seen = jnp.where(solve.products > 0, jnp.abs(solve.least_curvature), 0)
+            least = jnp.where(solve.products > 0, jnp.abs(solve.least_curvature), 0)
             progress = progress._replace(
-                curvature=jnp.where(progress.curvature > 0, progress.curvature, seen)
+                curvature=jnp.where(progress.curvature > 0, progress.curvature, least)
             )
             assert solve.gain is not None
             slope = dot(trial.gradient, solve.x)

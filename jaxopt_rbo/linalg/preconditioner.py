@@ -14,6 +14,7 @@ DENSE_LIMIT = 1024
 """The most unknowns for which the operator is formed and factorised."""
 
 _PROBES_PER_ROUND = (4, 4, 8, 16)
+EQUILIBRATION_PRODUCTS = sum(_PROBES_PER_ROUND)
 
 
 class Preconditioner(NamedTuple):
@@ -45,7 +46,7 @@ class Preconditioner(NamedTuple):
     @property
     def cost(self) -> int:
         """The products that a build takes."""
-        return len(self.factor) if self.is_dense else sum(_PROBES_PER_ROUND)
+        return len(self.factor) if self.is_dense else EQUILIBRATION_PRODUCTS
 
     @property
     def patience(self) -> int:
@@ -85,7 +86,7 @@ class Preconditioner(NamedTuple):
         if self.is_dense:
             factor, _ = inverse_factor(operator, project, len(self.factor), self.factor.dtype)
         else:
-            factor = _equilibrate(lambda m: project(operator(project(m))), self.factor)
+            factor = equilibrate(lambda m: project(operator(project(m))), self.factor)
         factor = jnp.where(jnp.all(jnp.isfinite(factor)), factor, self.factor)
         yes, one = jnp.bool_(True), jnp.ones_like(self.condition)
         return Preconditioner(factor, yes, yes, ~yes, one, one)
@@ -112,7 +113,7 @@ def inverse_factor(
     return solve_lower(jnp.linalg.cholesky(matrix), identity), len(units)
 
 
-def _equilibrate(operator: Operator, previous: Array) -> Array:
+def equilibrate(operator: Operator, previous: Array) -> Array:
     """Scale rows and columns towards equal norms, which products with random signs estimate."""
     counts = jnp.array(_PROBES_PER_ROUND)
 

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import scramble
+from jaxopt_rbo.loop.inputs import as_key
 from jaxopt_rbo.loop.jaxprs import footprint
 from jaxopt_rbo.manifolds.layout import is_number_list
 
@@ -84,8 +85,7 @@ def seed_of(key: Array | None) -> Array:
 
 
 def as_batches(batches: PyTree, key: Array | None) -> Batches | None:
-    if isinstance(key, int):
-        raise TypeError(f"key must be a JAX key, such as jax.random.key({key}).")
+    key = None if key is None else as_key(key)
     if batches is None:
         return None
     if callable(batches):

@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.manifolds.layout import as_point, is_number_list
+from jaxopt_rbo.loop.status import Status
+from jaxopt_rbo.manifolds.layout import Layout, as_point, is_number_list, variables_of
 
 MAX_COUNT = 2**30
 
@@ -96,6 +97,39 @@ def _constant(value: float, dtype: np.dtype) -> Array:
     """Cached, since moving a scalar to the device takes as long as a small solve."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.asarray(value, dtype))
+
+
+def as_length(count: Any, wanted: bool, option: str, name: str = "max_steps") -> int | None:
+    """A count as a shape, for an option that needs one."""
+    if wanted and isinstance(count, jax.core.Tracer):
+        raise TypeError(f"With {option}=True, {name} sets a shape, so it cannot be traced.")
+    return int(count) if wanted else None
+
+
+def require_start(status: Array, *starts: tuple[PyTree, PyTree, str]) -> None:
+    """Raise for a start off its manifold. The compiled program checks, so a valid one is free."""
+    if not isinstance(status, jax.core.Tracer) and int(status) == Status.INVALID_START:
+        for point, manifold, name in starts:
+            Layout.of(point, manifold, name).require(variables_of(point))
+
+
+def as_key(key: Any) -> Array:
+    """A typed key; a fixed one for None."""
+    if key is None:
+        return _fixed_key()
+    if not isinstance(key, Array):
+        hint = key if isinstance(key, int) else 0
+        raise TypeError(f"key must be a JAX key, such as jax.random.key({hint}).")
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if key.shape != (() if is_typed else (2,)):
+        raise ValueError(f"key must be one key, got shape {key.shape}. For several, use jax.vmap.")
+    return key if is_typed else jax.random.wrap_key_data(key)
+
+
+@functools.cache
+def _fixed_key() -> Array:
+    with jax.ensure_compile_time_eval():
+        return jax.random.key(0)
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:

@@ -44,6 +44,26 @@ class MinimizeCounts(NamedTuple):
         return _plus(self, calls)
 
 
+class SearchCounts(NamedTuple):
+    """Evaluations made, and how many of them were NaN or infinite."""
+
+    evaluations: Array
+    non_finite: Array
+
+    @classmethod
+    def zero(cls) -> "SearchCounts":
+        return cls(jnp.int32(0), jnp.int32(0))
+
+    def plus(self, **calls: ArrayLike) -> "SearchCounts":
+        return _plus(self, calls)
+
+    def after(self, values: Array) -> "SearchCounts":
+        return self.plus(evaluations=len(values), non_finite=jnp.sum(~jnp.isfinite(values)))
+
+
+AnyCounts = Counts | MinimizeCounts | SearchCounts
+
+
 def _plus(counts: Any, calls: dict[str, ArrayLike]) -> Any:
     added = {name: getattr(counts, name) + jnp.int32(n) for name, n in calls.items()}
     return counts._replace(**added)
@@ -86,11 +106,11 @@ class SolverState(NamedTuple):
     value: Array
     grad_norm: Array
     status: Array
-    counts: Counts | MinimizeCounts
+    counts: AnyCounts
     memory: PyTree
 
     @classmethod
-    def start(cls, counts: Counts | MinimizeCounts, memory: PyTree, dtype: DTypeLike) -> Self:
+    def start(cls, counts: AnyCounts, memory: PyTree, dtype: DTypeLike) -> Self:
         unknown = jnp.full((), jnp.nan, dtype)
         return cls(jnp.int32(0), unknown, unknown, jnp.int32(Status.RUNNING), counts, memory)
 
@@ -108,7 +128,7 @@ class History(NamedTuple):
 
     value: Array
     grad_norm: Array
-    counts: Counts | MinimizeCounts
+    counts: AnyCounts
     aux: PyTree
 
 
@@ -119,7 +139,7 @@ class Solution(eqx.Module):
         x: the last good point, in the structure of the start.
         y: the lower solution at that x. It and the two residuals are None for `minimize`.
         value: the objective there.
-        grad_norm: the norm of its Riemannian gradient.
+        grad_norm: the norm of its Riemannian gradient; NaN for `search`.
         lower_grad_norm: the norm of the lower objective's gradient in y.
         linear_residual: the norm of the residual of the linear system behind the hypergradient.
         steps: the outer steps taken.
@@ -127,6 +147,7 @@ class Solution(eqx.Module):
         counts: the oracle calls made.
         aux: the objective's second output, with `has_aux=True`.
         history: one row a step, with `history=True`.
+        distribution: what `infer` has fitted.
     """
 
     x: PyTree
@@ -134,12 +155,13 @@ class Solution(eqx.Module):
     grad_norm: Array
     steps: Array
     status_code: Array
-    counts: Counts | MinimizeCounts
+    counts: Any
     aux: PyTree
     history: History | None
     y: PyTree = None
     lower_grad_norm: Array | None = None
     linear_residual: Array | None = None
+    distribution: Any = None
 
     @classmethod
     def of(cls, report: Report, x: PyTree, history: History | None) -> Self:

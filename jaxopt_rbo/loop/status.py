@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     SINGULAR_HESSIAN = 11
     LINEAR_NOT_CONVERGED = 12
     LINEAR_DIVERGED = 13
+    BUDGET_SPENT = 14
 
     @property
     def message(self) -> str:
@@ -40,7 +41,7 @@ class Status(enum.IntEnum):
 
 
 _MESSAGES = {
-    Status.CONVERGED: "The gradient is within the tolerance.",
+    Status.CONVERGED: "The run met its tolerance, or its target.",
     Status.RUNNING: "The solver has not stopped, and has met no fault.",
     Status.MAX_STEPS: "The steps ran out. Raise max_steps or tol, or continue from this point.",
     Status.PRECISION_LIMIT: (
@@ -76,6 +77,10 @@ _MESSAGES = {
         "preconditioner, or rescale y."
     ),
     Status.LINEAR_DIVERGED: "The steps on the linear system blew up. Lower their step size.",
+    Status.BUDGET_SPENT: (
+        "The evaluations ran out; this is the best point seen. Raise budget, or search again from "
+        "here with a smaller scale."
+    ),
 }
 
 

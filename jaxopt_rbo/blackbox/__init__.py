@@ -1,0 +1,1 @@
+"""What all searches by values alone share: their space, their protocol, and ask and tell."""

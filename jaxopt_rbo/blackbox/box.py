@@ -1,0 +1,45 @@
+"""Bounds, as a change of variables that every strategy can ignore."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Box(NamedTuple):
+    """A map from all reals onto [low, high]: the identity inside, and a mirror beyond.
+
+    A parabola within `margin` of each bound joins the two, so a minimum on the boundary becomes a
+    smooth one. Hansen's pycma treats bounds in the same way.
+    """
+
+    low: Array
+    high: Array
+    margin: Array
+
+    @classmethod
+    def of(cls, low: Array, high: Array, scale: Array) -> "Box":
+        return cls(low, high, jnp.minimum((high - low) / 20, scale / 5))
+
+    def inward(self, y: Array) -> Array:
+        low, high, margin = self
+        left, right = low - margin, high + margin
+        width = right - left
+        between = left + jnp.abs(jnp.mod(y - right, 2 * width) - width)
+        mirrored = jnp.where(y < left, 2 * left - y, 2 * right - y)
+        y = jnp.where((y >= left) & (y <= right), y, jnp.where(width < jnp.inf, between, mirrored))
+        x = jnp.where(y < low + margin, low + (y - left) ** 2 / (4 * margin), y)
+        x = jnp.where(y > high - margin, high - (right - y) ** 2 / (4 * margin), x)
+        # These ignore NaN, so that even a run that has overflowed stays inside.
+        return jnp.fmin(jnp.fmax(x, low), high)
+
+    def outward(self, x: Array) -> Array:
+        """The nearest y that `inward` takes to x."""
+        low, high, margin = self
+        y = jnp.where(x < low + margin, low - margin + 2 * jnp.sqrt(margin * (x - low)), x)
+        return jnp.where(x > high - margin, high + margin - 2 * jnp.sqrt(margin * (high - x)), y)
+
+    def room(self, y: Array) -> Array:
+        """The distance to the nearer bound."""
+        x = self.inward(y)
+        return jnp.minimum(x - self.low, self.high - x)

@@ -1,0 +1,224 @@
+"""A search from start to finish: its budget, its best point, and ask and tell."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.blackbox.space import Bounds, Space
+from jaxopt_rbo.blackbox.strategy import Strategy, View, ranked_last
+from jaxopt_rbo.descent.implicit import without_derivatives
+from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.loop import driver
+from jaxopt_rbo.loop.batches import Batches
+from jaxopt_rbo.loop.solution import History, Report, SearchCounts, Solution
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.layout import variables_of
+
+
+class Request(NamedTuple):
+    """A user's settings, checked."""
+
+    x0: PyTree
+    manifold: PyTree
+    scales: Leaves | None
+    bounds: Bounds | None
+    strategy: Strategy
+    budget: Array
+    target: Array | None
+    key: Array
+
+
+class _Run(NamedTuple):
+    report: Report
+    centre: Chart
+    best: Leaves
+    best_centre: Leaves
+    """The best point before bounds were applied."""
+    offsets: Array
+    """The batch that awaits its values."""
+    memory: PyTree
+
+
+class _Rules(eqx.Module):
+    """All of a search that never changes."""
+
+    request: Request
+    space: Space
+
+    @classmethod
+    def of(cls, request: Request) -> "_Rules":
+        return cls(request, Space.of(request.x0, request.manifold, request.scales, request.bounds))
+
+    @property
+    def population(self) -> int:
+        return self.request.strategy.population(self.space.size)
+
+    @property
+    def start(self) -> Leaves:
+        return self.space.outward(variables_of(self.request.x0))
+
+    def _view(self, centre: Chart, report: Report) -> View:
+        left = (self.request.budget - report.counts.evaluations) // self.population
+        return View(self.space, centre, ranked_last(report.value), left)
+
+    def begin(self, value: Array, aux: PyTree) -> _Run:
+        """The run, given the start's value."""
+        x0, centre = variables_of(self.request.x0), self.space.chart(self.start)
+        valid = self.space.contains(x0)
+        status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
+        report = Report.start(status, SearchCounts.zero().after(value[None]), aux, value.dtype)
+        report = report._replace(steps=jnp.int32(0), value=value)
+        memory = self.request.strategy.begin(self._view(centre, report))
+        return self._next(_Run(report, centre, x0, centre.point, value, memory))
+
+    def points(self, run: _Run) -> tuple[Leaves, Leaves]:
+        """The pending batch, after and before bounds are applied."""
+        unbounded = jax.vmap(self.space.moved, (None, 0))(run.centre, run.offsets)
+        return self.space.inward(unbounded), unbounded
+
+    def tell(self, run: _Run, points: tuple[Leaves, Leaves], values: Array, aux: PyTree) -> _Run:
+        """The run after the values of its pending batch."""
+        report, values = run.report, ranked_last(values)
+        index = jnp.argmin(values)
+        best, best_centre, value, aux = select(
+            values[index] < ranked_last(report.value),
+            jax.tree.map(lambda rows: rows[index], (*points, values, aux)),
+            (run.best, run.best_centre, report.value, report.aux),
+        )
+        counts = report.counts.after(values)
+        report = report._replace(steps=report.steps + 1, value=value, aux=aux, counts=counts)
+        view = self._view(run.centre, report)
+        turn = self.request.strategy.tell(run.memory, view, run.offsets, values)
+        anchor = run.centre
+        if turn.anchor is not None:
+            choices = [lambda p=p: p for p in (anchor.point, self.start, best_centre)]
+            anchor = self.space.chart(jax.lax.switch(turn.anchor, choices))
+        centre = self.space.chart(self.space.moved(anchor, turn.move))
+        report = report._replace(status=turn.status)
+        return self._next(_Run(report, centre, best, best_centre, run.offsets, turn.memory))
+
+    def _next(self, run: _Run) -> _Run:
+        """Give the verdict, and draw the next batch."""
+        request, report, view = self.request, run.report, self._view(run.centre, run.report)
+        own = request.strategy.status_when_spent(run.memory, view)
+        spent = first_status(
+            (view.best == jnp.inf, Status.NON_FINITE),
+            otherwise=Status.BUDGET_SPENT if own is None or request.target is not None else own,
+        )
+        status = jnp.where(report.running & (view.left < 1), spent, report.status)
+        if request.target is not None:
+            status = first_status(
+                (status == Status.INVALID_START, status),
+                (view.best <= request.target, Status.CONVERGED),
+                (status == Status.CONVERGED, Status.STALLED),
+                otherwise=status,
+            )
+        key = jax.random.fold_in(request.key, report.steps)
+        offsets, memory = request.strategy.ask(run.memory, view, key)
+        return run._replace(report=report._replace(status=status), offsets=offsets, memory=memory)
+
+    def solution(self, report: Report, x: Leaves, history: History | None = None) -> Solution:
+        return Solution.of(report, self.space.layout.rebuild(x), history)
+
+
+@eqx.filter_jit
+def run_search(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    request: Request,
+    batches: Batches | None,
+    has_aux: bool,
+    history_steps: int | None,
+) -> Solution:
+    objective = Objective(fn, request.x0, request.manifold, args, has_aux, batches)
+
+    def run() -> Solution:
+        rules = _Rules.of(request)
+
+        def tick(run: _Run) -> _Run:
+            points = rules.points(run)
+            values, aux = jax.vmap(objective.at_step(run.report.steps))(points[0])
+            if batches is None:
+                return rules.tell(run, points, values, aux)
+            # A value on one batch is partly luck, so it sets no record, and the centre is returned.
+            forgetful = run._replace(report=run.report._replace(value=values.max()))
+            run = rules.tell(forgetful, points, values, aux)
+            typical = jnp.nanmean(jnp.where(jnp.isfinite(values), values, jnp.nan))
+            centre = rules.space.inward(run.centre.point)
+            return run._replace(report=run.report._replace(value=typical), best=centre)
+
+        start = rules.begin(*objective.at_step(jnp.int32(0))(variables_of(request.x0)))
+        end, history = driver.run(tick, start, history_steps)
+        return rules.solution(end.report, end.best, history)
+
+    return without_derivatives(
+        run,
+        "A search cannot be differentiated. Differentiate rbo.minimize from its result instead.",
+    )
+
+
+class Search(eqx.Module):
+    """A search whose objective you evaluate yourself; see `rbo.ask_tell`. It is a pytree."""
+
+    _request: Request
+    _rules: _Rules | None = None
+    _run: _Run | None = None
+    _points: tuple[Leaves, Leaves] | None = None
+
+    def ask(self) -> PyTree:
+        """The points to evaluate, along a new first axis of every leaf. The first batch is x0."""
+        if self._rules is None or self._points is None:
+            x0, rest = eqx.partition(self._request.x0, eqx.is_inexact_array)
+            return eqx.combine(jax.tree.map(lambda leaf: leaf[None], x0), rest)
+        if not isinstance(self.done, jax.core.Tracer) and np.all(self.done):
+            raise RuntimeError("The search is done, and more points could exceed its budget.")
+        return self._rules.space.layout.rebuild(self._points[0])
+
+    def tell(self, values: ArrayLike) -> "Search":
+        """A new search, which knows the values of the points from `ask`. Use NaN for a failure."""
+        dtype = jnp.result_type(*variables_of(self._request.x0))
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+        values = jnp.asarray(values, dtype) if traced else np.asarray(values, dtype)
+        count = 1 if self._rules is None else self._rules.population
+        if values.shape != (count,):
+            raise ValueError(
+                f"values must be {count} numbers, one for each point from ask(); "
+                f"got shape {values.shape}."
+            )
+        return _tell(self, values)
+
+    @property
+    def done(self) -> Array | np.bool_:
+        if self._run is None:
+            return np.False_
+        status = self._run.report.status
+        return (
+            status if isinstance(status, jax.core.Tracer) else np.asarray(status)
+        ) != Status.RUNNING
+
+    @property
+    def solution(self) -> Solution:
+        """The best point so far. Its status is RUNNING until the search is done."""
+        if self._rules is None or self._run is None:
+            raise RuntimeError("No value is known yet. Use search = search.tell(values).")
+        return self._rules.solution(self._run.report, self._run.best)
+
+
+@eqx.filter_jit
+def _tell(search: Search, values: Any) -> Search:
+    rules, old, points = search._rules or _Rules.of(search._request), search._run, search._points
+    if old is None or points is None:
+        run = rules.begin(values[0], None)
+    else:
+        run = select(old.report.running, rules.tell(old, points, values, None), old)
+    return dataclasses.replace(search, _rules=rules, _run=run, _points=rules.points(run))

@@ -1,0 +1,163 @@
+"""The protocol of a search strategy, and its optax interface."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.blackbox.space import Space, as_scales
+from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.linalg.dense import divide, norm
+from jaxopt_rbo.loop.inputs import as_args, as_key, as_params
+from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
+from jaxopt_rbo.loop.tracing import bind_keywords
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.layout import variables_of
+
+CENTRE, START, BEST = range(3)
+"""The points that a strategy can move from."""
+
+
+class View(NamedTuple):
+    """What a strategy knows of its search."""
+
+    space: Space
+    centre: Chart
+    best: Array
+    """The least value so far; infinite if none was finite."""
+    left: Array
+    """The batches that the budget still allows, after this one."""
+
+    @property
+    def size(self) -> int:
+        return self.space.size
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.space.stretch.dtype
+
+    @property
+    def precision(self) -> Precision:
+        return Precision.of(min((x.dtype for x in self.centre.point), key=lambda t: t.itemsize))
+
+    def reach(self, offsets: Array) -> Array:
+        """The largest entry of these offsets, beside that of the centre or the first scale."""
+        units = jnp.abs(self.centre.extent()) + self.space.scale * self.space.stretch
+        steps = jax.vmap(self.space.step, (None, 0))(self.centre, offsets)
+        return jnp.max(jnp.abs(steps) / jnp.where(units > 0, units, 1))
+
+    def discouraged(self, offsets: Array, values: Array) -> Array:
+        """The values, raised for offsets that are partly wasted.
+
+        A covariance would otherwise grow without bound in the null space of a projecting frame,
+        and where longer steps only wrap around a manifold or bounce between two bounds.
+        """
+        if (longest := self.space.longest) is None:
+            return values
+        used = jax.vmap(self.centre.project)(offsets)
+        wasted = jnp.sum(divide(offsets - used, norm(used)) ** 2, 1) * len(values) / 2
+        wasted += jnp.sum(jnp.maximum(jnp.abs(used * self.space.stretch) / longest - 1, 0), 1)
+        spread = jnp.max(jnp.where(values < jnp.inf, values - values.min(), 0))
+        return values + spread * jnp.nan_to_num(wasted)
+
+
+class Turn(NamedTuple):
+    """A strategy's answer to a batch of values."""
+
+    memory: PyTree
+    move: Array
+    """The offset of the next centre from the anchor."""
+    status: Array
+    anchor: ArrayLike | None = None
+    """By default the centre."""
+
+
+class Strategy(eqx.Module):
+    """A way to search: it asks for a batch of values around a centre, and then moves that."""
+
+    scale: PyTree = eqx.field(default=None, kw_only=True)
+    key: Array | None = eqx.field(default=None, kw_only=True)
+    manifold: PyTree = eqx.field(default=None, kw_only=True)
+    """For `update`; `rbo.riemannian` sets it."""
+
+    reads_values: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def population(self, size: int) -> int:
+        """The evaluations in each batch, for this many coordinates."""
+
+    @abc.abstractmethod
+    def begin(self, view: View) -> PyTree:
+        """The memory before any batch."""
+
+    @abc.abstractmethod
+    def ask(self, memory: PyTree, view: View, key: Array) -> tuple[Array, PyTree]:
+        """The offsets to evaluate, as rows, and the memory."""
+
+    @abc.abstractmethod
+    def tell(self, memory: PyTree, view: View, offsets: Array, values: Array) -> Turn:
+        """Learn from the values. Those that were not finite come as plus infinity."""
+
+    def status_when_spent(self, memory: PyTree, view: View) -> Array | None:
+        """The verdict on the best point if the budget ends here, where there is one."""
+        return None
+
+    def _view(self, params: PyTree, best: Array | None = None) -> View:
+        space = Space.of(params, self.manifold, as_scales(self.scale, params), None)
+        best = jnp.full_like(space.scale, jnp.inf) if best is None else best
+        return View(space, space.chart(variables_of(params)), best, jnp.int32(2**30))
+
+    def init(self, params: PyTree) -> SolverState:
+        view = self._view(as_params(params, "params"))
+        memory = jax.random.key_data(as_key(self.key)), self.begin(view)
+        return SolverState.start(SearchCounts.zero(), memory, view.dtype)
+
+    def update(
+        self,
+        updates: PyTree,
+        state: SolverState,
+        params: PyTree = None,
+        *,
+        value_fn: Callable[..., Any] | None = None,
+        args: PyTree = (),
+        has_aux: bool = False,
+        **extra_args: Any,
+    ) -> tuple[PyTree, SolverState]:
+        """The centre's displacement after one batch. The incoming `updates` are not read."""
+        if params is None or value_fn is None:
+            raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
+        fn = bind_keywords(value_fn, extra_args)
+        return _update(self, state, as_params(params, "params"), fn, as_args(args), has_aux)
+
+
+def ranked_last(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, jnp.inf)
+
+
+@eqx.filter_jit
+def _update(
+    strategy: Strategy,
+    state: SolverState,
+    x: PyTree,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    has_aux: bool,
+) -> tuple[PyTree, SolverState]:
+    objective = Objective(fn, x, strategy.manifold, args, has_aux, name="value_fn")
+    (seed, memory), view = state.memory, strategy._view(x, ranked_last(state.value))
+    key = jax.random.wrap_key_data(seed, impl=jax.random.key_impl(as_key(strategy.key)))
+    offsets, memory = strategy.ask(memory, view, jax.random.fold_in(key, state.steps))
+    values = jax.vmap(lambda offset: objective(view.space.moved(view.centre, offset))[0])(offsets)
+    values = ranked_last(values)
+    turn = strategy.tell(memory, view, offsets, values)
+    moves = jax.tree.map(jnp.subtract, view.space.moved(view.centre, turn.move), view.centre.point)
+    counts = SearchCounts.zero().after(values)
+    report = Report(state.steps, turn.status, values.min(), state.grad_norm, counts, None)
+    return objective.layout.tangent_tree(moves), state.after(report, (seed, turn.memory))

@@ -1,0 +1,1 @@
+"""Groups of structured matrices, each closed under products and inverses."""

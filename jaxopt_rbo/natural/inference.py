@@ -1,0 +1,229 @@
+"""Variational inference by natural gradients, with a Gaussian or a mixture."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.flat_rule import is_curved
+from jaxopt_rbo.descent.implicit import without_derivatives
+from jaxopt_rbo.descent.objective import Objective, Traced
+from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.dense import norm, row_dot
+from jaxopt_rbo.loop import driver
+from jaxopt_rbo.loop.batches import Batches
+from jaxopt_rbo.loop.products import with_quick_products
+from jaxopt_rbo.loop.solution import MinimizeCounts, Report, Solution
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Leaves
+from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.natural.gaussian import Gaussian, log_density
+from jaxopt_rbo.natural.groups.base import Factor
+from jaxopt_rbo.natural.groups.dense import Square
+from jaxopt_rbo.natural.laplace import first_gaussian, is_resolved
+from jaxopt_rbo.natural.mixture import Components, Mixture
+from jaxopt_rbo.natural.pace import Pace, Trend
+from jaxopt_rbo.natural.structures import Structure
+from jaxopt_rbo.natural.vectors import to_tree, to_vector
+
+_MOMENTUM = 0.7
+"""For the mean, where a pattern leaves some of the conditioning undone."""
+_MAX_FAILURES, _CLEAN_STEPS = 60, 200
+_LEAST_WEIGHT, _WEIGHTS_FROM = 1e-4, 100
+
+
+class Settings(NamedTuple):
+    structure: Structure | None
+    components: int | None
+    samples: int
+    scale: Array
+    limits: driver.Limits
+    key: Array
+
+
+class _Run(NamedTuple):
+    report: Report
+    q: Components
+    velocity: Array
+    of_means: Pace
+    of_factors: Pace
+    trend: Trend
+    failures: Array
+    clean: Array
+    """Steps since a sample was last NaN or infinite."""
+
+
+class _Fit:
+    """The steps for one log density. A Gaussian is a mixture of one."""
+
+    def __init__(self, objective: Objective, x0: PyTree, settings: Settings) -> None:
+        self.objective, self.x0, self.settings = objective, x0, settings
+        self.chart, size = objective.chart(variables_of(x0)), to_vector(x0).size
+        usual = 0.05 + size / 1000
+        self.tol = jnp.asarray(
+            usual if settings.limits.tol is None else settings.limits.tol, objective.dtype
+        )
+
+    def begin(self) -> _Run:
+        objective, settings, x = self.objective, self.settings, variables_of(self.x0)
+        if (count := settings.components) is None:
+            whole = objective if objective.whole else objective.at_step(jnp.int32(0))
+
+            def loss(x: Leaves) -> tuple[Array, None]:
+                return -whole(x)[0], None
+
+            negated = Traced(loss, objective.layout, objective.dtype, objective.precision)
+            mean, factor, counts = first_gaussian(negated, x, settings.structure, settings.scale)
+            means, counts = mean[None], jax.tree.map(lambda n: n * objective.batch_count, counts)
+        else:
+            factor, counts = (
+                Gaussian(self.x0, settings.structure, settings.scale).factor,
+                MinimizeCounts.zero(),
+            )
+            draws = jax.random.normal(settings.key, (count, factor.size), factor.dtype)
+            means = to_vector(self.x0) + factor.apply_transposed(draws)
+        factors = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(means), *a.shape)), factor)
+        q = Components(means, factors, jax.nn.log_softmax(jnp.zeros_like(means[:, 0])))
+        status = first_status(
+            (~objective.layout.contains(x), Status.INVALID_START),
+            (settings.limits.max_steps == 0, Status.MAX_STEPS),
+            otherwise=Status.RUNNING,
+        )
+        report = Report.start(status, counts, None, objective.dtype)
+        paces = [Pace.start(n, objective.dtype) for n in (means.size, len(means) * factor.entries)]
+        clean = jnp.int32(_CLEAN_STEPS)
+        return _Run(
+            report,
+            q,
+            jnp.zeros_like(means),
+            paces[0],
+            paces[1],
+            Trend.start(objective.dtype),
+            jnp.int32(0),
+            clean,
+        )
+
+    def _sample(self, q: Components, step: Array) -> tuple[Array, Array, Array]:
+        """Noise; and at its points, `log q - log p` and the whitened gradient of that.
+
+        Both are constant once q is the target, so the noise in the steps dies away.
+        """
+        count, size = q.means.shape
+        key = jax.random.fold_in(self.settings.key, step)
+        half = jax.random.normal(key, (count, self.settings.samples // 2, size), q.means.dtype)
+        draws, fn = jnp.concatenate([half, -half], 1), self.objective.at_step(step)
+
+        def total(points: Array) -> tuple[Array, Array]:
+            losses = -jax.vmap(lambda w: fn(self.chart.parts(w))[0])(points)
+            losses += q.log_prob(points) if count > 1 else 0
+            return losses.sum(), losses
+
+        points = q.colour(draws).reshape(-1, size)
+        slopes, losses = with_quick_products(jax.grad(total, has_aux=True), points)
+        whitened = jax.vmap(lambda k, g: k.apply(g))(q.factors, slopes.reshape(draws.shape))
+        if count > 1:
+            return draws, losses.reshape(count, -1), whitened
+        return draws, losses + jax.vmap(log_density)(q.factors, draws), whitened - draws
+
+    def tick(self, run: _Run) -> _Run:
+        report, q, steps = run.report, run.q, run.report.steps + 1
+        draws, losses, slopes = self._sample(q, steps)
+        usable = jnp.isfinite(losses.sum()) & jnp.isfinite(norm(slopes))
+        counts = report.counts.plus(gradients=losses.size)
+        # A sample with no density may lie beyond an edge that a narrower q would keep clear of.
+        narrower = jax.vmap(lambda factor: factor.scaled(0.7))(q.factors)
+        failed = run._replace(
+            q=Components(q.means, narrower, q.log_weights),
+            failures=run.failures + 1,
+            clean=jnp.int32(0),
+        )
+        run = select(usable, self._step(run, draws, losses, slopes), failed)
+
+        widest = jnp.max(jax.vmap(lambda factor: factor.bound())(run.q.factors))
+        extent = jnp.maximum(norm(to_vector(self.x0)), self.settings.scale.astype(widest.dtype))
+        # Only at the end of a window, or noise would soon pass the test by chance.
+        settled = (run.of_factors.steps == 0) & (run.trend.rise <= self.tol / 3)
+        settled &= run.of_means.gap + run.of_factors.gap <= self.tol
+        settled &= (len(q.means) == 1) | (steps > 1.5 * _WEIGHTS_FROM)
+        ended = steps >= self.settings.limits.max_steps
+        status = first_status(
+            (
+                ~(widest + norm(run.q.means) < extent / self.objective.precision.eps**2),
+                Status.DIVERGED,
+            ),
+            (
+                usable & ~jax.vmap(is_resolved)(run.q.means, run.q.factors).all(),
+                Status.PRECISION_LIMIT,
+            ),
+            (settled & (run.clean >= _CLEAN_STEPS), Status.CONVERGED),
+            (
+                (run.failures >= _MAX_FAILURES) | (ended & (run.clean < _CLEAN_STEPS)),
+                Status.NON_FINITE,
+            ),
+            (ended, Status.MAX_STEPS),
+            otherwise=Status.RUNNING,
+        )
+        return run._replace(report=run.report._replace(steps=steps, status=status, counts=counts))
+
+    def _step(self, run: _Run, draws: Array, losses: Array, slopes: Array) -> _Run:
+        q, (count, samples, size) = run.q, draws.shape
+        weights, rate, gradients = jnp.exp(q.log_weights), run.of_factors.rate, slopes.mean(1)
+        momentum = 0 if isinstance(q.factors, Square) or count > 1 else _MOMENTUM
+        velocity = momentum * run.velocity - run.of_means.rate * gradients
+        longest = max(1, size**0.5 / 4)
+        velocity *= longest * jax.lax.rsqrt(jnp.maximum(row_dot(velocity, velocity), longest**2))
+
+        def step_of(factor: Factor, z: Array, v: Array) -> tuple[Factor, Array]:
+            step = (factor.stein(z, v) * (rate / samples)).clipped()
+            return factor.moved(step), to_vector(step) / rate
+
+        factors, pulls = jax.vmap(step_of)(q.factors, draws, slopes)
+        means = q.colour(velocity[:, None])[:, 0]
+        each = losses.mean(1)
+        elbo, log_weights = -jnp.sum(weights * each), q.log_weights
+        if count > 1:
+            # Until the components have settled, a low weight would only say that one is late.
+            shift = jnp.where(
+                run.report.steps > _WEIGHTS_FROM, rate * jnp.clip(each + elbo, -1, 1), 0
+            )
+            floor = jnp.log(_LEAST_WEIGHT / count).astype(shift.dtype)
+            log_weights = jax.nn.log_softmax(jnp.maximum(log_weights - shift, floor))
+        roots, trend = jnp.sqrt(weights)[:, None], run.trend.after(elbo)
+        return _Run(
+            run.report._replace(value=trend.recent, grad_norm=norm(roots * gradients)),
+            Components(means, factors, log_weights),
+            velocity,
+            run.of_means.after((roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3),
+            run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3),
+            trend,
+            run.failures,
+            run.clean + 1,
+        )
+
+
+@eqx.filter_jit
+def run_inference(
+    fn: Callable[..., Any],
+    x0: PyTree,
+    args: tuple[Any, ...],
+    batches: Batches | None,
+    settings: Settings,
+    history_steps: int | None,
+) -> Solution:
+    objective = Objective(fn, x0, None, args, batches=batches, name="log_density")
+    for manifold, label in zip(objective.layout.manifolds, objective.layout.labels, strict=True):
+        if is_curved(manifold):
+            raise ValueError(f"{label} is on {type(manifold).__name__}, where no Gaussian lives.")
+
+    def run() -> Solution:
+        fit = _Fit(objective, x0, settings)
+        end, history = driver.run(fit.tick, fit.begin(), history_steps)
+        mixture = Mixture(end.q, to_tree(x0, end.q.means[0]))
+        q = mixture[0] if settings.components is None else mixture
+        return Solution.of(end.report, q.mean, history).replace(distribution=q)
+
+    return without_derivatives(run, "rbo.infer cannot be differentiated.")

@@ -1,0 +1,104 @@
+"""Mixtures of structured Gaussians."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.loop.inputs import as_key
+from jaxopt_rbo.manifolds.base import is_false
+from jaxopt_rbo.natural.gaussian import Gaussian, log_density
+from jaxopt_rbo.natural.groups.base import Factor
+from jaxopt_rbo.natural.vectors import to_tree, to_vector, to_vector_like
+
+
+class Components(eqx.Module):
+    """Gaussians of one structure over vectors, stacked along a first axis."""
+
+    means: Array
+    factors: Factor
+    log_weights: Array
+
+    def colour(self, noise: Array) -> Array:
+        """Each component's own rows of noise, as points."""
+        offsets = jax.vmap(lambda factor, z: factor.apply_transposed(z))(self.factors, noise)
+        return self.means[:, None] + offsets
+
+    def log_prob(self, points: Array) -> Array:
+        def under(mean: Array, factor: Factor) -> Array:
+            return log_density(factor, factor.inverse().apply_transposed(points - mean))
+
+        each = jax.vmap(under, out_axes=-1)(self.means, self.factors)
+        return jax.nn.logsumexp(each + self.log_weights, -1)
+
+
+class Mixture(eqx.Module):
+    """A weighted sum of Gaussians. `Mixture.of` builds one, and `mixture[i]` is a component."""
+
+    stacked: Components
+    like: PyTree
+
+    @classmethod
+    def of(cls, components: Sequence[Gaussian], weights: ArrayLike | None = None) -> "Mixture":
+        """From Gaussians of one shape and structure. The weights are equal unless given."""
+        if not components or not all(isinstance(c, Gaussian) for c in components):
+            raise TypeError("components must be a list of one or more rbo.natural.Gaussian.")
+        like, forms = components[0].mean, [jax.eval_shape(c.factor.unit) for c in components]
+        if not eqx.tree_equal(*forms):
+            raise ValueError("The components must all have one size, dtype and structure.")
+        means = jnp.stack([to_vector_like(like, c.mean, "Each mean") for c in components])
+        factors = jax.tree.map(lambda *a: jnp.stack(a), *(c.factor for c in components))
+        weights = jnp.asarray(jnp.ones(len(means)) if weights is None else weights, means.dtype)
+        if weights.shape != (len(means),) or is_false(jnp.all(weights > 0)):
+            raise ValueError(f"weights must be {len(means)} positive numbers, got {weights}.")
+        return cls(Components(means, factors, jnp.log(weights / weights.sum())), like)
+
+    def __len__(self) -> int:
+        return self.stacked.log_weights.shape[-1]
+
+    def __getitem__(self, index: int) -> Gaussian:
+        index = range(len(self))[index]
+        one = jax.tree.map(lambda leaf: leaf[index], self.stacked)
+        return Gaussian(to_tree(self.like, one.means), one.factors)
+
+    @property
+    def weights(self) -> Array:
+        return jnp.exp(self.stacked.log_weights)
+
+    @property
+    def mean(self) -> PyTree:
+        return to_tree(self.like, self._average(self.stacked.means))
+
+    @property
+    def variance(self) -> PyTree:
+        """The marginal variances, in the structure of the mean."""
+        within = jax.vmap(lambda factor: factor.variances())(self.stacked.factors)
+        between = (self.stacked.means - to_vector(self.mean)) ** 2
+        return to_tree(self.like, self._average(within + between))
+
+    def sample(self, key: Array, n: int | None = None) -> PyTree:
+        """n points, along a new first axis of every leaf; without n, one point."""
+        stacked, count = self.stacked, 1 if n is None else int(n)
+        for_choice, for_noise = jax.random.split(as_key(key))
+        chosen = jax.random.categorical(for_choice, stacked.log_weights, shape=(count, 1))
+        noise = jax.random.normal(for_noise, (count, stacked.means.shape[-1]), stacked.means.dtype)
+
+        def fill(points: Array, one: tuple[Array, Array, Factor]) -> tuple[Array, None]:
+            index, mean, factor = one
+            return jnp.where(chosen == index, mean + factor.apply_transposed(noise), points), None
+
+        points, _ = jax.lax.scan(
+            fill, noise, (jnp.arange(len(self)), stacked.means, stacked.factors)
+        )
+        return to_tree(self.like, points[0] if n is None else points)
+
+    def log_prob(self, x: PyTree) -> Array:
+        """The log density at one point."""
+        return self.stacked.log_prob(to_vector_like(self.like, x, "x"))
+
+    def _average(self, rows: Array) -> Array:
+        return jnp.sum(self.weights[:, None] * rows, 0)

@@ -1,0 +1,207 @@
+"""Second-order optimisation with a structured precision in place of the Hessian."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxopt_rbo.descent.headings import Heading
+from jaxopt_rbo.descent.lbfgs import Pairs
+from jaxopt_rbo.descent.method import MonitoredMethod, Run
+from jaxopt_rbo.descent.objective import Objective, linearize
+from jaxopt_rbo.descent.rules import as_transformation
+from jaxopt_rbo.descent.searching import Searching
+from jaxopt_rbo.linalg.branching import select, when
+from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.linalg.dense import divide, dot, norm
+from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.inputs import as_count, as_setting
+from jaxopt_rbo.loop.solution import MinimizeCounts
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.natural import probing
+from jaxopt_rbo.natural.gaussian import DENSE_UP_TO, RANK, natural_step
+from jaxopt_rbo.natural.groups.arrow import Arrow
+from jaxopt_rbo.natural.groups.base import Factor
+from jaxopt_rbo.natural.groups.dense import Dense
+from jaxopt_rbo.natural.structures import Structure, automatic, check_structure
+
+PROBES = 4
+_EAGER_FITS = 10
+
+
+class Metric(NamedTuple):
+    factor: Factor
+    fits: Array
+    age: Array
+    """Steps since the last fit."""
+
+
+class Preconditioned(Heading):
+    """L-BFGS from a structured inverse Hessian; its pairs supply what the pattern cannot hold."""
+
+    structure: Structure | None = eqx.field(static=True)
+    probes: int = eqx.field(static=True, default=PROBES)
+
+    is_quasi_newton = True
+
+    def empty_metric(self, size: int, dtype: jnp.dtype) -> Metric:
+        return Metric(_identity(self.structure, size, dtype), jnp.int32(0), jnp.int32(0))
+
+    def is_due(self, metric: Metric, pairs: Pairs, gradient: Array) -> Array:
+        """Whether to fit the factor at this point."""
+        if isinstance(metric.factor, Dense):
+            return jnp.bool_(True)
+        # A fit costs many gradients, and each one makes the pairs a little less apt.
+        return (metric.fits < _EAGER_FITS) | (2 * metric.age >= metric.factor.fit_cost(self.probes))
+
+    def survey(
+        self,
+        objective: Objective,
+        x: Chart,
+        gradient: Array,
+        wanted: Array,
+        known: tuple[Metric, Pairs, MinimizeCounts],
+    ) -> tuple[Metric, Pairs, MinimizeCounts]:
+        metric, pairs, counts = known
+
+        def fit(_: object) -> tuple[Metric, Pairs, MinimizeCounts]:
+            hessian, typical = _hessian(objective, x)
+            factor, products = when(
+                metric.fits == 0,
+                lambda _: self._first(metric.factor, hessian, typical),
+                (metric.factor, jnp.int32(0)),
+            )
+            rate = jnp.maximum(0.5 / (1 + metric.fits.astype(factor.dtype) / _EAGER_FITS), 0.05)
+            fitted = factor.fitted(hessian, self.probes, metric.fits, rate)
+            factor = select(jnp.isfinite(fitted.bound()), fitted, factor)
+            products += factor.fit_cost(self.probes) + 1
+            return (
+                Metric(factor, metric.fits + 1, jnp.int32(0)),
+                pairs.forget(jnp.bool_(isinstance(factor, Dense))),
+                counts.plus(gradients=1, hessian_products=products),
+            )
+
+        aged = metric._replace(age=metric.age + wanted.astype(jnp.int32))
+        return when(wanted & self.is_due(metric, pairs, gradient), fit, (aged, pairs, counts))
+
+    def _first(self, identity: Factor, hessian: Operator, typical: Array) -> tuple[Factor, Array]:
+        factor = identity.scaled(jax.lax.rsqrt(typical))
+        if self.structure is None and isinstance(factor, Arrow):
+            return probing.arrow_for(hessian, factor), jnp.int32(probing.PRODUCTS)
+        return factor, jnp.int32(0)
+
+    def direction(self, pairs: Pairs, gradient: Array, length: Array, metric: Metric) -> Array:
+        def first_guess(v: Array) -> Array:
+            seen = norm(metric.factor.apply(pairs.newest()[1]))
+            blind = jnp.where(metric.fits > 0, 1, divide(length, norm(gradient)))
+            scale = jnp.where(pairs.pushed > 0, 1 / seen**2, blind)
+            return scale * metric.factor.covariance_times(v)
+
+        return pairs.direction_from(first_guess, gradient)
+
+
+class FixedStepNewton(MonitoredMethod):
+    """The paper's form: one step size for the mean and the factor, and no safeguard."""
+
+    learning_rate: Array
+    structure: Structure | None = eqx.field(static=True)
+    probes: int = eqx.field(static=True)
+
+    patience = 500
+
+    def empty_memory(self, size: int, dtype: jnp.dtype) -> Metric:
+        return Metric(_identity(self.structure, size, dtype), jnp.int32(0), jnp.int32(0))
+
+    def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
+        """Take the pending step, and plan the next."""
+        precision, base, metric = objective.precision, run.report, run.memory
+        x, first = run.x.moved_to(run.x.move(run.direction)), base.steps < 0
+        here, product = linearize(objective, x)
+        move, step = natural_step(
+            metric.factor,
+            here.gradient,
+            _on_all_coordinates(product, x, jnp.ones((), objective.dtype)),
+            (self.learning_rate, 1),
+            (self.probes, metric.fits),
+        )
+        learned = Metric(metric.factor.moved(step, "precision"), metric.fits + 1, metric.age)
+        products, grad_norm = metric.factor.products(self.probes), norm(here.gradient)
+        kept = run._replace(
+            report=base._replace(counts=base.counts.plus(gradients=1, hessian_products=products))
+        )
+        relative = precision.relative(run.direction, x.extent())
+        change = run.x.mirror(run.direction, here.gradient) - run.gradient
+        progress = run.progress.bend(run.direction, relative, change, ~first, precision)
+        report = kept.report._replace(
+            steps=base.steps + 1, value=here.value, grad_norm=grad_norm, aux=here.aux
+        )
+        # The last point's step is never taken, so a later update must find the factor unchanged.
+        memory = select(report.steps < limits.max_steps, learned, metric)
+        progress = progress.visit(here.value, grad_norm, precision)
+        new = Run(report, x, here.gradient, x.project(move), progress, run.first_size, memory)
+        usable = first | (jnp.isfinite(here.value) & jnp.isfinite(grad_norm))
+        remaining = move / self.learning_rate.astype(move.dtype)
+        new = self.conclude(new, remaining, ~first, jnp.bool_(False), limits, precision)
+        lost = ~usable | (~new.report.running & progress.climbed(here.value, grad_norm))
+        run = select(usable, new, kept)
+        status = first_status((lost, Status.DIVERGED), otherwise=new.report.status)
+        return run._replace(report=run.report._replace(status=status))
+
+
+def _identity(structure: Structure | None, size: int, dtype: jnp.dtype) -> Factor:
+    return (structure or automatic(size, DENSE_UP_TO, RANK)).identity(size, dtype)
+
+
+def _hessian(objective: Objective, x: Chart) -> tuple[Operator, Array]:
+    """Slightly damped products, and the curvature along the gradient."""
+    here, product = linearize(objective, x)
+    grad_norm, precision = norm(here.gradient), objective.precision
+    heading = divide(here.gradient, grad_norm)
+    # Where there is no curvature, this keeps a step finite. It fades with the gradient.
+    damping = precision.step * grad_norm / jnp.maximum(precision.size(x.extent()), 1)
+    typical = jnp.abs(dot(heading, product(heading))) + damping
+    typical = jnp.where((typical > 0) & (typical < jnp.inf), typical, 1)
+    return _on_all_coordinates(lambda m: product(m) + damping * m, x, typical), typical
+
+
+def _on_all_coordinates(product: Operator, x: Chart, typical: Array) -> Operator:
+    """The Hessian, with `typical` curvature on the null space of a projecting frame."""
+
+    def hessian(m: Array) -> Array:
+        tangential = x.project(m)
+        return x.project(product(tangential)) + typical * (m - tangential)
+
+    return hessian
+
+
+def structured_newton(
+    structure: Structure | None = None,
+    *,
+    learning_rate: ArrayLike | None = None,
+    probes: int = PROBES,
+) -> optax.GradientTransformationExtraArgs:
+    """Newton's method with a structured precision (Lin, Nielsen, Khan and Schmidt, 2021).
+
+    Hessian products move a factor B towards `B B^T = H` inside its group, and the step is
+    `(B B^T)^-1 g`. The safeguards are ours: curvature counts by its magnitude, blocks that are
+    measured exactly move all the way, L-BFGS pairs correct the step, and a Wolfe search sizes it.
+
+    Args:
+        structure: the pattern of B. The default is dense for up to 256 unknowns; beyond, it has
+            eight dense rows and eight dense columns, placed by probing the first Hessian.
+        learning_rate: if given, run the paper's update with this step size instead, from `B = I`
+            and with no safeguard.
+        probes: the random products in each estimate of the entries outside dense rows and columns.
+            One for each unknown is exact.
+    """
+    check_structure(structure, optional=True)
+    probes = int(as_count(probes, "probes", least=1))
+    if learning_rate is None:
+        return as_transformation(Searching(Preconditioned(structure, probes)))
+    rate = as_setting(learning_rate, "learning_rate")
+    return as_transformation(FixedStepNewton(rate, structure, probes))

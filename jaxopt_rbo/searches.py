@@ -1,0 +1,142 @@
+"""The calls that minimise by values alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.blackbox.session import Request, Search, run_search
+from jaxopt_rbo.blackbox.space import as_bounds, as_scales
+from jaxopt_rbo.blackbox.strategy import Strategy
+from jaxopt_rbo.descent.flat_rule import module_of
+from jaxopt_rbo.loop.batches import as_batches
+from jaxopt_rbo.loop.inputs import MAX_COUNT, as_args, as_count, as_key, as_length, require_start
+from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+from jaxopt_rbo.natural.evolution import StructuredNES
+
+_EVALUATIONS_PER_UNKNOWN = 1000
+
+
+def search(
+    fn: Callable[..., Any],
+    x0: PyTree,
+    args: PyTree = (),
+    *,
+    scale: PyTree = None,
+    budget: int | None = None,
+    bounds: Any = None,
+    manifold: PyTree = None,
+    solver: optax.GradientTransformation | None = None,
+    key: Array | None = None,
+    target: ArrayLike | None = None,
+    batches: PyTree = None,
+    has_aux: bool = False,
+    history: bool = False,
+) -> Solution:
+    """Minimise `fn(x, *args)` from its values alone, and return the best point seen.
+
+    Values that are not finite rank last, and are counted. It works under `jit` and `vmap`. For a
+    function that JAX cannot trace, use `rbo.ask_tell`.
+
+    Args:
+        fn: the objective, which returns a scalar.
+        x0: the start, any pytree.
+        args: passed on to `fn`. Data belongs here, so that new data needs no compiling.
+        scale: about how far away the solution may be in each entry: a number, or a pytree prefix of
+            x0. By default it is a quarter of the width of the bounds, or else 1.
+        budget: the most evaluations to make; by default 1,000 for each unknown, and at least 5,000.
+        bounds: a pair `(low, high)` of numbers or pytree prefixes of x0, with None for no bound.
+            Nothing outside is evaluated.
+        manifold: as for `rbo.minimize`. There, `scale` is a distance in the manifold's metric.
+        solver: such as `rbo.structured_nes()` or `rbo.xnes()`.
+        key: seeds the draws. The default is a fixed one.
+        target: stop as soon as a value is this low. Only that then counts as converged.
+        batches: as for `rbo.minimize`. All points of a step see one batch, and the result is the
+            last centre.
+        has_aux: whether `fn` returns a pair `(value, aux)`.
+        history: whether to record the best value after every batch of points in `sol.history`.
+
+    Raises:
+        ValueError: if a concrete start is off its manifold or outside the bounds.
+    """
+    sources = as_batches(batches, key)
+    request = _request(x0, scale, budget, bounds, manifold, solver, key, target)
+    population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
+    rows = as_length(request.budget, history, "history", "budget")
+    rows = None if rows is None else (rows - 1) // population
+    solution = run_search(fn, as_args(args), request, sources, has_aux, rows)
+    require_start(solution.status_code, (request.x0, request.manifold, "x0"))
+    return solution
+
+
+def ask_tell(
+    x0: PyTree,
+    *,
+    scale: PyTree = None,
+    budget: int | None = None,
+    bounds: Any = None,
+    manifold: PyTree = None,
+    solver: optax.GradientTransformation | None = None,
+    key: Array | None = None,
+    target: ArrayLike | None = None,
+) -> Search:
+    """`rbo.search` for an objective that you evaluate yourself, with the same arguments.
+
+    search = rbo.ask_tell(x0, budget=1000)
+    while not search.done:
+        search = search.tell([simulate(x) for x in search.ask()])
+    search.solution.x
+    """
+    request = _request(x0, scale, budget, bounds, manifold, solver, key, target)
+    Layout.of(request.x0, request.manifold, "x0").require(variables_of(request.x0))
+    return Search(request)
+
+
+def _request(
+    x0: PyTree,
+    scale: PyTree,
+    budget: int | None,
+    bounds: Any,
+    manifold: PyTree,
+    solver: Any,
+    key: Array | None,
+    target: ArrayLike | None,
+) -> Request:
+    x0, strategy = (
+        as_point(x0, "x0"),
+        StructuredNES(None, None) if solver is None else module_of(solver),
+    )
+    if not isinstance(strategy, Strategy):
+        raise TypeError(
+            "solver must be the result of calling a solver that needs only values, such as "
+            "rbo.structured_nes(). For one that takes gradients, use rbo.minimize."
+        )
+    size = sum(leaf.size for leaf in variables_of(x0))
+    if not size:
+        raise ValueError(f"x0 holds no numbers to optimise: got {x0!r}.")
+    manifold = strategy.manifold if manifold is None else manifold
+    usual = min(_EVALUATIONS_PER_UNKNOWN * max(size, 5), MAX_COUNT)
+    return Request(
+        x0,
+        manifold,
+        as_scales(strategy.scale if scale is None else scale, x0),
+        as_bounds(bounds, x0, manifold),
+        strategy,
+        as_count(usual if budget is None else budget, "budget", least=1),
+        None if target is None else _as_target(target, jnp.result_type(*variables_of(x0))),
+        as_key(strategy.key if key is None else key),
+    )
+
+
+def _as_target(target: Any, dtype: np.dtype) -> Any:
+    is_traced = isinstance(target, jax.core.Tracer)
+    if isinstance(target, str) or np.ndim(target) or (not is_traced and np.isnan(target)):
+        raise ValueError(f"target must be one number, got {target!r}.")
+    return target.astype(dtype) if is_traced else np.asarray(target, dtype)
