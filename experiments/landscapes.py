@@ -1,5 +1,8 @@
 """Test functions for the natural-gradient and homotopy methods. Their data are arguments."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -57,3 +60,54 @@ def breast_cancer(standardised: bool) -> np.ndarray:
     if standardised:
         features = (features - features.mean(0)) / features.std(0)
     return np.column_stack([features, np.ones(len(labels))]) * (2 * labels[:, None] - 1)
+
+
+def ackley(z: Array) -> Array:
+    xp = z.__array_namespace__()
+    ripples = xp.exp(xp.mean(xp.cos(2 * np.pi * z)))
+    return 20 + np.e - 20 * xp.exp(-0.2 * xp.sqrt(xp.mean(z**2))) - ripples
+
+
+def rastrigin(z: Array, t: Array | float = 0.0) -> Array:
+    """With t, its Gaussian smoothing."""
+    xp = z.__array_namespace__()
+    return xp.sum(z**2 + t**2 + 10 - 10 * xp.exp(-2 * np.pi**2 * t**2) * xp.cos(2 * np.pi * z))
+
+
+def griewank(z: Array, t: Array | float = 0.0) -> Array:
+    """With t, its Gaussian smoothing."""
+    xp = z.__array_namespace__()
+    i = xp.arange(1, len(z) + 1, dtype=z.dtype)
+    ripples = xp.prod(xp.exp(-(t**2) / (2 * i)) * xp.cos(z / xp.sqrt(i)))
+    return 1 + (z @ z + len(z) * t**2) / 4000 - ripples
+
+
+def smooth_rosenbrock(w: Array, t: Array | float = 0.0) -> Array:
+    x, y = w
+    return 2 * rosenbrock(w) + t**2 * (600 * x**2 - 200 * y + 101) + 300 * t**4
+
+
+def himmelblau(w: Array, t: Array | float = 0.0) -> Array:
+    x, y = w
+    plain = (x**2 + y - 11) ** 2 + (x + y**2 - 7) ** 2
+    return plain + t**2 * (6 * x**2 + 6 * y**2 + 2 * x + 2 * y - 34) + 6 * t**4
+
+
+def narrow_well(w: Array) -> Array:
+    x, y = w
+    return jnp.where(x >= 0, x**2, x**2 / 50) - 150 * 1.1 ** -((x - 10) ** 2 + y**2)
+
+
+RUGGED = {"Ackley": (ackley, 32.768), "Rastrigin": (rastrigin, 5.12), "Griewank": (griewank, 600.0)}
+"""Each with the half-width of its usual box."""
+
+
+def placed(x: Array, fn: Callable[[Array], Array], rotation: Array, shift: Array) -> Array:
+    return fn(rotation @ (x - shift))
+
+
+def rugged_instance(name: str, size: int, seed: int) -> tuple[np.ndarray, tuple[Any, ...], float]:
+    """A start in the box, the arguments of `placed`, and the box's half-width."""
+    (fn, half), rng = RUGGED[name], np.random.default_rng([size, seed])
+    shift, start = rng.uniform(-half / 2, half / 2, size), rng.uniform(-half, half, size)
+    return start, (fn, orthonormal(size, size, seed), shift), half

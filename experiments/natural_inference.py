@@ -45,10 +45,9 @@ def main(argv: Sequence[str] | None = None) -> dict[tuple[str, str], float]:
             panel.loglog(np.arange(1, len(curve) + 1), curve, label=str(structure))
         panel.set(title=title, xlabel="step", ylabel="negative ELBO, running estimate")
         panel.legend(frameon=False)
-    panels[2].scatter(
-        *sol.distribution.sample(key, 3000)[:, :2].T, s=3, alpha=0.4, label="samples of the fit"
-    )
-    panels[2].scatter(*students.args[0][:, :2].T, c="black", marker="x", label="true means")
+    points, means = sol.distribution.sample(key, 3000), students.args[0]
+    panels[2].scatter(points[:, 0], points[:, 1], s=3, alpha=0.4, label="samples of the fit")
+    panels[2].scatter(means[:, 0], means[:, 1], c="black", marker="x", label="true means")
     panels[2].set(title="The full mixture's first two entries", xlim=(-12, 12), ylim=(-12, 12))
     panels[2].legend(frameon=False)
     report.print_table(

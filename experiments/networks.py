@@ -14,6 +14,7 @@ from jax import Array
 from sklearn.datasets import load_digits
 
 import jaxopt_rbo as rbo
+from experiments import report
 
 Layers = list[dict[str, Array]]
 BATCH, RATES = 64, (0.001, 0.003, 0.01, 0.03, 0.1)

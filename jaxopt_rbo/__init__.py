@@ -1,12 +1,13 @@
 """Optimisation with geometry in JAX: Riemannian bilevel solvers on a core of manifolds."""
 
-from jaxopt_rbo import linalg, natural, nn, parts
+from jaxopt_rbo import homotopy, linalg, natural, nn, parts
 from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve
 from jaxopt_rbo.bilevel.assembly import adaptive_soba, double_loop, hypergradient_link
 from jaxopt_rbo.bilevel.fixed_step_presets import rf2sa, rhgd, riebo, riesbo, rshgd
 from jaxopt_rbo.bilevel.link import LinkState
 from jaxopt_rbo.bilevel.presets import adarhd, adarhd_s, d_tfbo, implicit_lbfgs, s_tfbo
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
+from jaxopt_rbo.bilevel.reduced import outer_objective
 from jaxopt_rbo.blackbox.session import Search
 from jaxopt_rbo.checks import check_gradient, check_hessian, check_manifold
 from jaxopt_rbo.descent.bridge import riemannian
@@ -19,6 +20,7 @@ from jaxopt_rbo.descent.presets import (
     lbfgs,
     trust_region,
 )
+from jaxopt_rbo.homotopy import slgh, zo_slgh
 from jaxopt_rbo.loop.solution import (
     Counts,
     History,
@@ -106,6 +108,7 @@ __all__ = [
     "dog",
     "double_loop",
     "gradient_descent",
+    "homotopy",
     "hypergradient",
     "hypergradient_link",
     "implicit_lbfgs",
@@ -118,6 +121,7 @@ __all__ = [
     "minimize",
     "natural",
     "nn",
+    "outer_objective",
     "parts",
     "rf2sa",
     "rhgd",
@@ -127,9 +131,11 @@ __all__ = [
     "rshgd",
     "s_tfbo",
     "search",
+    "slgh",
     "solve",
     "structured_nes",
     "structured_newton",
     "trust_region",
     "xnes",
+    "zo_slgh",
 ]

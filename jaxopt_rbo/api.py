@@ -16,12 +16,14 @@ from jaxopt_rbo.bilevel.presets import implicit_lbfgs
 from jaxopt_rbo.bilevel.problem import Bilevel, as_level_batches, check_problem
 from jaxopt_rbo.bilevel.programs import exact_hypergradient, run_solver
 from jaxopt_rbo.bilevel.solver import BilevelSolver
+from jaxopt_rbo.blackbox.strategy import Strategy
 from jaxopt_rbo.descent.bridge import Riemannian, bare_rule, check_optimiser
 from jaxopt_rbo.descent.flat_rule import module_of
-from jaxopt_rbo.descent.method import Method, MonitoredMethod
+from jaxopt_rbo.descent.interface import SelfEvaluating
+from jaxopt_rbo.descent.method import Method
 from jaxopt_rbo.descent.minimize import run_method
 from jaxopt_rbo.descent.presets import dog, lbfgs
-from jaxopt_rbo.descent.stepping import Stepping
+from jaxopt_rbo.descent.stepping import StepMethod, Stepping
 from jaxopt_rbo.loop.batches import Sampled, as_batches
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_args, as_count, as_key, as_length, as_setting, require_start
@@ -85,7 +87,7 @@ def minimize(
     if solver is None:
         solver = dog() if sampled else _DEFAULT_SOLVER
     method, manifold = _descent_of(solver, manifold)
-    if (sampled or unroll) and not isinstance(method, Stepping):
+    if (sampled or unroll) and not isinstance(method, StepMethod):
         raise TypeError(
             f"{'unroll=True needs' if unroll else 'Sampled batches need'} a solver with a step "
             "rule, such as rbo.dog() or optax.adam(1e-2), not a line search or a trust region."
@@ -292,9 +294,11 @@ def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
     module = module_of(solver)
     if isinstance(module, BilevelSolver):
         raise TypeError("solver is a bilevel solver, for rbo.solve. Here try rbo.lbfgs().")
-    if isinstance(module, Riemannian | MonitoredMethod) and manifold is None:
+    if isinstance(module, Strategy):
+        raise TypeError("solver needs only values, so it is for rbo.search. Here try rbo.lbfgs().")
+    if isinstance(module, Riemannian | SelfEvaluating) and manifold is None:
         manifold = module.manifold
-    if isinstance(module, MonitoredMethod):
+    if isinstance(module, Method):
         return module, manifold
     return Stepping(bare_rule(solver, "solver")), manifold
 

@@ -19,7 +19,8 @@ from jaxopt_rbo.loop.batches import as_batches
 from jaxopt_rbo.loop.inputs import MAX_COUNT, as_args, as_count, as_key, as_length, require_start
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
-from jaxopt_rbo.natural.evolution import StructuredNES
+from jaxopt_rbo.natural.evolution import structured_nes
+from jaxopt_rbo.portfolio import Portfolio
 
 _EVALUATIONS_PER_UNKNOWN = 1000
 
@@ -55,7 +56,9 @@ def search(
         bounds: a pair `(low, high)` of numbers or pytree prefixes of x0, with None for no bound.
             Nothing outside is evaluated.
         manifold: as for `rbo.minimize`. There, `scale` is a distance in the manifold's metric.
-        solver: such as `rbo.structured_nes()` or `rbo.xnes()`.
+        solver: such as `rbo.structured_nes()` or `rbo.zo_slgh()`. The default gives turns to L-BFGS
+            on differences, evolution strategies and homotopy, and uses the whole budget unless it
+            meets a `target`. With batches it is `rbo.structured_nes()`.
         key: seeds the draws. The default is a fixed one.
         target: stop as soon as a value is this low. Only that then counts as converged.
         batches: as for `rbo.minimize`. All points of a step see one batch, and the result is the
@@ -67,6 +70,8 @@ def search(
         ValueError: if a concrete start is off its manifold or outside the bounds.
     """
     sources = as_batches(batches, key)
+    if solver is None and sources is not None:
+        solver = structured_nes()
     request = _request(x0, scale, budget, bounds, manifold, solver, key, target)
     population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
     rows = as_length(request.budget, history, "history", "budget")
@@ -109,10 +114,8 @@ def _request(
     key: Array | None,
     target: ArrayLike | None,
 ) -> Request:
-    x0, strategy = (
-        as_point(x0, "x0"),
-        StructuredNES(None, None) if solver is None else module_of(solver),
-    )
+    x0 = as_point(x0, "x0")
+    strategy = Portfolio() if solver is None else module_of(solver)
     if not isinstance(strategy, Strategy):
         raise TypeError(
             "solver must be the result of calling a solver that needs only values, such as "

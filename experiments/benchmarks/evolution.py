@@ -5,6 +5,7 @@ Figures are medians over the seeds. The peer evaluates NumPy functions, and runs
 
 import functools
 import itertools
+from typing import Any
 
 import cma
 import jax
@@ -33,7 +34,7 @@ def peer(name: str, size: int, seed: int) -> int:
 
 def ours(name: str, size: int, solver: object, seed: int) -> tuple[int, float]:
     fn, args = quadratics(size, seed)[name]
-    options = {"solver": solver, "target": TARGET, "key": jax.random.key(seed)}
+    options: dict[str, Any] = {"solver": solver, "target": TARGET, "key": jax.random.key(seed)}
     run = functools.partial(rbo.search, fn, np.ones(size), jax.device_put(args), **options)
     if not run().converged:
         raise RuntimeError(f"We missed the target on {name}, {size}.")

@@ -24,12 +24,11 @@ from experiments.benchmarks.measure import fastest
 from experiments.posteriors import Posterior, real_posteriors
 
 STEPS, RATES = 5000, (0.003, 0.01, 0.03, 0.1)
+LOW_RANK = functools.partial(autoguide.AutoLowRankMultivariateNormal, rank=5)
 GUIDES = {
     "full": (autoguide.AutoMultivariateNormal, rbo.natural.Full()),
-    "rank 5": (
-        functools.partial(autoguide.AutoLowRankMultivariateNormal, rank=5),
-        rbo.natural.Lower(5),
-    ),
+    "rank 5: Probed(5, 0)": (LOW_RANK, rbo.natural.Probed(5, 0)),
+    "rank 5: Probed(0, 5)": (LOW_RANK, rbo.natural.Probed(0, 5)),
 }
 
 

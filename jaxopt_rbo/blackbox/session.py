@@ -89,9 +89,9 @@ class _Rules(eqx.Module):
     def tell(self, run: _Run, points: tuple[Leaves, Leaves], values: Array, aux: PyTree) -> _Run:
         """The run after the values of its pending batch."""
         report, values = run.report, ranked_last(values)
-        index = jnp.argmin(values)
+        index, replaces = self.request.strategy.preferred(values, ranked_last(report.value))
         best, best_centre, value, aux = select(
-            values[index] < ranked_last(report.value),
+            replaces,
             jax.tree.map(lambda rows: rows[index], (*points, values, aux)),
             (run.best, run.best_centre, report.value, report.aux),
         )

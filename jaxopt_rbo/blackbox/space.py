@@ -39,7 +39,7 @@ class Space(eqx.Module):
         for k, (space, leaf) in enumerate(zip(layout.manifolds, x, strict=True)):
             if is_curved(space):
                 # A step that is much longer than 1 is mostly lost in the retraction.
-                span = jnp.asarray(2 / (leaf.shape[-space.ndim] if space.ndim else 1) ** 0.5)
+                span = jnp.asarray(4 / (leaf.shape[-space.ndim] if space.ndim else 1) ** 0.5)
             else:
                 span = jnp.asarray(jnp.inf if bounds is None else bounds[1][k] - bounds[0][k])
             usual.append(jnp.where(span < jnp.inf, span / 4, 1))
@@ -47,7 +47,7 @@ class Space(eqx.Module):
         scales, longest = _shaped_like(x, scales or usual), None
         if bounds is not None or any(map(is_curved, layout.manifolds)):
             pairs = zip(_shaped_like(x, spans), scales, strict=True)
-            longest = jnp.concatenate([jnp.maximum(0.6 * a, 2 * b).ravel() for a, b in pairs])
+            longest = jnp.concatenate([jnp.maximum(0.5 * a, 2 * b).ravel() for a, b in pairs])
         boxes = None
         if bounds is not None:
             boxes = tuple(map(Box.of, *(_shaped_like(x, side) for side in bounds), scales))
@@ -66,7 +66,7 @@ class Space(eqx.Module):
         return inside
 
     def chart(self, point: Leaves) -> Chart:
-        return Chart.at(self.layout.manifolds, point, self.stretch.dtype)
+        return self.layout.chart(point)
 
     def step(self, centre: Chart, offset: Array) -> Array:
         """An offset in the frame's own coordinates."""

@@ -1,8 +1,9 @@
 """The protocol of a search strategy, and its optax interface."""
 
 import abc
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+import dataclasses
+import functools
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,17 +13,19 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.space import Space, as_scales
+from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.dense import divide, norm
-from jaxopt_rbo.loop.inputs import as_args, as_key, as_params
+from jaxopt_rbo.loop.inputs import as_key, as_params
 from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
-from jaxopt_rbo.loop.tracing import bind_keywords
-from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
 from jaxopt_rbo.manifolds.layout import variables_of
 
 CENTRE, START, BEST = range(3)
 """The points that a strategy can move from."""
+ENDLESS = 2**30
+"""The batches left in a user's own loop."""
 
 
 class View(NamedTuple):
@@ -46,6 +49,11 @@ class View(NamedTuple):
     @property
     def precision(self) -> Precision:
         return Precision.of(min((x.dtype for x in self.centre.point), key=lambda t: t.itemsize))
+
+    def narrowed(self, width: Array, left: Array) -> "View":
+        """The view for a part of the search, with this share of the scale and these batches."""
+        space = dataclasses.replace(self.space, scale=width * self.space.scale)
+        return self._replace(space=space, left=left)
 
     def reach(self, offsets: Array) -> Array:
         """The largest entry of these offsets, beside that of the centre or the first scale."""
@@ -79,15 +87,11 @@ class Turn(NamedTuple):
     """By default the centre."""
 
 
-class Strategy(eqx.Module):
+class Strategy(SelfEvaluating):
     """A way to search: it asks for a batch of values around a centre, and then moves that."""
 
     scale: PyTree = eqx.field(default=None, kw_only=True)
     key: Array | None = eqx.field(default=None, kw_only=True)
-    manifold: PyTree = eqx.field(default=None, kw_only=True)
-    """For `update`; `rbo.riemannian` sets it."""
-
-    reads_values: ClassVar[bool] = True
 
     @abc.abstractmethod
     def population(self, size: int) -> int:
@@ -105,6 +109,10 @@ class Strategy(eqx.Module):
     def tell(self, memory: PyTree, view: View, offsets: Array, values: Array) -> Turn:
         """Learn from the values. Those that were not finite come as plus infinity."""
 
+    def preferred(self, values: Array, best: Array) -> tuple[Array, Array]:
+        """The point of this batch that might become the result, and whether it does."""
+        return jnp.argmin(values), values.min() < best
+
     def status_when_spent(self, memory: PyTree, view: View) -> Array | None:
         """The verdict on the best point if the budget ends here, where there is one."""
         return None
@@ -112,52 +120,25 @@ class Strategy(eqx.Module):
     def _view(self, params: PyTree, best: Array | None = None) -> View:
         space = Space.of(params, self.manifold, as_scales(self.scale, params), None)
         best = jnp.full_like(space.scale, jnp.inf) if best is None else best
-        return View(space, space.chart(variables_of(params)), best, jnp.int32(2**30))
+        return View(space, space.chart(variables_of(params)), best, jnp.int32(ENDLESS))
 
     def init(self, params: PyTree) -> SolverState:
         view = self._view(as_params(params, "params"))
         memory = jax.random.key_data(as_key(self.key)), self.begin(view)
         return SolverState.start(SearchCounts.zero(), memory, view.dtype)
 
-    def update(
-        self,
-        updates: PyTree,
-        state: SolverState,
-        params: PyTree = None,
-        *,
-        value_fn: Callable[..., Any] | None = None,
-        args: PyTree = (),
-        has_aux: bool = False,
-        **extra_args: Any,
-    ) -> tuple[PyTree, SolverState]:
-        """The centre's displacement after one batch. The incoming `updates` are not read."""
-        if params is None or value_fn is None:
-            raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
-        fn = bind_keywords(value_fn, extra_args)
-        return _update(self, state, as_params(params, "params"), fn, as_args(args), has_aux)
+    def advance(
+        self, objective: Objective, x: Leaves, state: SolverState
+    ) -> tuple[Leaves, PyTree, Report]:
+        view = self._view(objective.layout.rebuild(x), ranked_last(state.value))
+        (seed, memory), moved = state.memory, functools.partial(view.space.moved, view.centre)
+        key = jax.random.wrap_key_data(seed, impl=jax.random.key_impl(as_key(self.key)))
+        offsets, memory = self.ask(memory, view, jax.random.fold_in(key, state.steps))
+        values = ranked_last(jax.vmap(lambda offset: objective(moved(offset))[0])(offsets))
+        turn, counts = self.tell(memory, view, offsets, values), SearchCounts.zero().after(values)
+        report = Report(state.steps, turn.status, values.min(), state.grad_norm, counts, None)
+        return moved(turn.move), (seed, turn.memory), report
 
 
 def ranked_last(values: Array) -> Array:
     return jnp.where(jnp.isfinite(values), values, jnp.inf)
-
-
-@eqx.filter_jit
-def _update(
-    strategy: Strategy,
-    state: SolverState,
-    x: PyTree,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    has_aux: bool,
-) -> tuple[PyTree, SolverState]:
-    objective = Objective(fn, x, strategy.manifold, args, has_aux, name="value_fn")
-    (seed, memory), view = state.memory, strategy._view(x, ranked_last(state.value))
-    key = jax.random.wrap_key_data(seed, impl=jax.random.key_impl(as_key(strategy.key)))
-    offsets, memory = strategy.ask(memory, view, jax.random.fold_in(key, state.steps))
-    values = jax.vmap(lambda offset: objective(view.space.moved(view.centre, offset))[0])(offsets)
-    values = ranked_last(values)
-    turn = strategy.tell(memory, view, offsets, values)
-    moves = jax.tree.map(jnp.subtract, view.space.moved(view.centre, turn.move), view.centre.point)
-    counts = SearchCounts.zero().after(values)
-    report = Report(state.steps, turn.status, values.min(), state.grad_norm, counts, None)
-    return objective.layout.tangent_tree(moves), state.after(report, (seed, turn.memory))

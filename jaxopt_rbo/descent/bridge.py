@@ -9,7 +9,7 @@ import optax
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.flat_rule import ask_rule, is_curved, module_of
-from jaxopt_rbo.descent.method import MonitoredMethod
+from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.inputs import require_floats
@@ -37,7 +37,7 @@ def riemannian(
             declares, or else Euclidean.
     """
     check_optimiser(tx, "tx")
-    if isinstance(method := module_of(tx), MonitoredMethod) or reads_values(tx):
+    if isinstance(method := module_of(tx), SelfEvaluating):
         return as_transformation(dataclasses.replace(method, manifold=manifold))
     return as_transformation(Riemannian(tx, manifold))
 
@@ -45,16 +45,9 @@ def riemannian(
 def bare_rule(tx: Any, name: str) -> optax.GradientTransformation:
     """The step rule in `tx`, for a solver that knows the manifold already."""
     check_optimiser(tx, name)
-    if isinstance(module := module_of(tx), MonitoredMethod):
-        raise TypeError(f"{name} must be a step rule, not a line search or a trust region.")
-    if reads_values(tx):
-        raise TypeError(f"{name} needs only values, so it is a solver for rbo.search.")
+    if isinstance(module := module_of(tx), SelfEvaluating):
+        raise TypeError(f"{name} must be a step rule, not a solver that evaluates the objective.")
     return module.tx if isinstance(module, Riemannian) else tx
-
-
-def reads_values(tx: Any) -> bool:
-    """Whether this is a solver for `rbo.search`."""
-    return getattr(module_of(tx), "reads_values", False)
 
 
 def check_optimiser(tx: Any, name: str) -> None:

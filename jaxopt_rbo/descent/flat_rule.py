@@ -129,4 +129,6 @@ def step_in_chart(
 
 
 def _no_function(point: PyTree) -> Array:
-    raise TypeError("The outer rule cannot have a line search. For one, use rbo.implicit_lbfgs().")
+    raise TypeError(
+        "This rule cannot have a line search. For one at the outer level, use rbo.implicit_lbfgs()."
+    )

@@ -1,23 +1,21 @@
-"""What every single-level method shares: its state, its verdict and its optax interface."""
+"""What every single-level method shares: its state and its verdict."""
 
 import abc
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision, Progress
 from jaxopt_rbo.loop.driver import Limits, Report, run_to_step
-from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.inputs import as_params
 from jaxopt_rbo.loop.solution import MinimizeCounts, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.loop.tracing import bind_keywords
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 from jaxopt_rbo.manifolds.layout import variables_of
 
@@ -94,14 +92,8 @@ def judge(
     return run._replace(report=report._replace(status=status), progress=progress)
 
 
-class MonitoredMethod(Method):
-    """A method that evaluates trial points of its own, and so can tell when it is stuck.
-
-    As an optax transformation it takes the objective as `value_fn`.
-    """
-
-    manifold: PyTree = eqx.field(default=None, kw_only=True)
-    """For `update`; `rbo.riemannian` sets it."""
+class MonitoredMethod(Method, SelfEvaluating):
+    """A method that evaluates trial points of its own, and so can tell when it is stuck."""
 
     patience: ClassVar[int]
     """The steps that may pass with no record of the value or the gradient norm."""
@@ -138,42 +130,15 @@ class MonitoredMethod(Method):
         memory = self.empty_memory(sum(leaf.size for leaf in x), dtype), Progress.start(dtype)
         return SolverState.start(MinimizeCounts.zero(), memory, dtype)
 
-    def update(
-        self,
-        updates: PyTree,
-        state: SolverState,
-        params: PyTree = None,
-        *,
-        value_fn: Callable[..., Any] | None = None,
-        args: PyTree = (),
-        has_aux: bool = False,
-        **extra_args: Any,
-    ) -> tuple[PyTree, SolverState]:
-        """The displacement of one step. The incoming `updates` are not read."""
-        if params is None or value_fn is None:
-            raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
-        fn = bind_keywords(value_fn, extra_args)
-        return _update(self, state, as_params(params, "params"), fn, as_args(args), has_aux)
-
-
-@eqx.filter_jit
-def _update(
-    method: MonitoredMethod,
-    state: SolverState,
-    x: PyTree,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    has_aux: bool,
-) -> tuple[PyTree, SolverState]:
-    objective = Objective(fn, x, method.manifold, args, has_aux, name="value_fn")
-    memory, progress = state.memory
-    # The arguments may have changed since the last update, so its records say nothing.
-    run = method.begin(objective, variables_of(x), memory)
-    run = run._replace(progress=progress.forget_records()._replace(calm=jnp.int32(0)))
-    tick = functools.partial(method.tick, objective, Limits(jnp.zeros(()), jnp.int32(1)))
-    end = run_to_step(tick, run, 1)
-    status = end.report.status
-    status = first_status((status == Status.MAX_STEPS, Status.RUNNING), otherwise=status)
-    moves = jax.tree.map(jnp.subtract, end.x.point, variables_of(x))
-    state = state.after(end.report._replace(status=status), (end.memory, end.progress))
-    return objective.layout.tangent_tree(moves), state
+    def advance(
+        self, objective: Objective, x: Leaves, state: SolverState
+    ) -> tuple[Leaves, PyTree, Report]:
+        memory, progress = state.memory
+        # The arguments may have changed since the last update, so its records say nothing.
+        run = self.begin(objective, x, memory)
+        run = run._replace(progress=progress.forget_records()._replace(calm=jnp.int32(0)))
+        tick = functools.partial(self.tick, objective, Limits(jnp.zeros(()), jnp.int32(1)))
+        end = run_to_step(tick, run, 1)
+        status = end.report.status
+        status = first_status((status == Status.MAX_STEPS, Status.RUNNING), otherwise=status)
+        return end.x.point, (end.memory, end.progress), end.report._replace(status=status)

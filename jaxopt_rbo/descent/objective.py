@@ -67,7 +67,7 @@ class Objective:
     ) -> None:
         check_signature(fn, name, ("x",) if batches is None else ("x", "batch"), len(args))
         self.layout, self.batches, x = Layout.of(x, manifold, "x"), batches, variables_of(x)
-        self.dtype = jnp.result_type(*x)
+        self.args, self.dtype = args, jnp.result_type(*x)
         dtypes = [leaf.dtype for leaf in x]
 
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:

@@ -1,13 +1,16 @@
 """Running any optax optimiser to the end, on the whole objective or on minibatches."""
 
+import abc
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.flat_rule import step_in_chart
 from jaxopt_rbo.descent.method import Method, Run, judge
-from jaxopt_rbo.descent.objective import Evaluation, Objective, evaluate
+from jaxopt_rbo.descent.objective import Evaluation, Function, Objective, evaluate
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.batches import Stacked
@@ -20,25 +23,24 @@ _PATIENCE = 500
 _EPOCHS_BETWEEN_CHECKS = 10
 
 
-class Stepping(Method):
-    """An optax rule that sees gradients in chart coordinates, and whose steps are retracted."""
+class StepMethod(Method):
+    """A method that takes each step it plans, with no trial."""
 
-    rule: optax.GradientTransformation
-
-    def first_memory(self, objective: Objective, x: Chart) -> optax.OptState:
-        return self.rule.init(objective.layout.tangent_tree(x.point))
+    @abc.abstractmethod
+    def plan(
+        self, objective: Objective, fn: Function, x: Chart, here: Evaluation, memory: PyTree
+    ) -> tuple[Array, PyTree, int]:
+        """The next step on this step's `fn`, the memory, and the further gradients taken."""
 
     def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
-        """Take the pending step, evaluate there, and ask the rule for the next."""
+        """Take the pending step, evaluate there, and plan the next."""
         base, first = run.report, run.report.steps < 0
         x, steps = run.x.moved_to(run.x.move(run.direction)), base.steps + 1
         fn = objective.at_step(steps)
         here = evaluate(fn, x)
-        direction, state = step_in_chart(
-            self.rule, run.memory, objective.layout, x, here.value, here.gradient, fn
-        )
+        direction, state, more = self.plan(objective, fn, x, here, run.memory)
 
-        kept = run._replace(report=base._replace(counts=base.counts.plus(gradients=1)))
+        kept = run._replace(report=base._replace(counts=base.counts.plus(gradients=1 + more)))
         new = _with(kept, here)._replace(x=x, direction=direction, memory=state)
         new = new._replace(report=new.report._replace(steps=steps))
         usable = jnp.isfinite(here.value) & jnp.isfinite(new.report.grad_norm)
@@ -46,6 +48,22 @@ class Stepping(Method):
         if objective.batches is None:
             return _judge_whole(objective, limits, run, new, usable)
         return _judge_batch(objective, limits, new, usable)
+
+
+class Stepping(StepMethod):
+    """An optax rule that sees gradients in chart coordinates, and whose steps are retracted."""
+
+    rule: optax.GradientTransformation
+
+    def first_memory(self, objective: Objective, x: Chart) -> optax.OptState:
+        return self.rule.init(objective.layout.tangent_tree(x.point))
+
+    def plan(
+        self, objective: Objective, fn: Function, x: Chart, here: Evaluation, memory: PyTree
+    ) -> tuple[Array, PyTree, int]:
+        return *step_in_chart(
+            self.rule, memory, objective.layout, x, here.value, here.gradient, fn
+        ), 0
 
 
 def _with(run: Run, here: Evaluation) -> Run:

@@ -38,19 +38,24 @@ class Chart(eqx.Module):
     def point(self) -> Leaves:
         return [frame.point for frame in self.frames]
 
+    @property
+    def dimension(self) -> int:
+        """The intrinsic one, which is less than the coordinates' where a frame projects."""
+        return sum(m.dimension(x.shape) for m, x in zip(self.manifolds, self.point, strict=True))
+
     def project(self, m: Array) -> Array:
-        return self._join(frame.project(part) for frame, part in self._split(m))
+        return self.flatten(frame.project(part) for frame, part in self._split(m))
 
     def tangent(self, m: Array) -> Leaves:
         return [frame.tangent(part) for frame, part in self._split(m)]
 
     def coordinates(self, u: Sequence[Array]) -> Array:
-        return self._join(frame.coordinates(a) for frame, a in zip(self.frames, u, strict=True))
+        return self.flatten(frame.coordinates(a) for frame, a in zip(self.frames, u, strict=True))
 
     def gradient(self, euclidean: Sequence[Array]) -> Array:
         """The coordinates of the Riemannian gradient."""
         pairs = zip(self.frames, euclidean, strict=True)
-        return self._join(frame.project(frame.pull(e)) for frame, e in pairs)
+        return self.flatten(frame.project(frame.pull(e)) for frame, e in pairs)
 
     def covector(self, m: Array) -> Leaves:
         """The Euclidean gradient with no normal part whose `gradient` is m."""
@@ -67,7 +72,7 @@ class Chart(eqx.Module):
 
         def product(m: Array) -> Array:
             terms = zip(self._split(m), euclidean_hessian(self.tangent(m)), curvatures, strict=True)
-            return self._join(frame.pull(e) + bent(part) for (frame, part), e, bent in terms)
+            return self.flatten(frame.pull(e) + bent(part) for (frame, part), e, bent in terms)
 
         return product
 
@@ -88,19 +93,19 @@ class Chart(eqx.Module):
         if all(type(frame).mirror is Frame.mirror for frame in self.frames):
             return m
         rows = zip(self._split(step), self.parts(m), strict=True)
-        return self._join(frame.mirror(moved, part) for (frame, moved), part in rows)
+        return self.flatten(frame.mirror(moved, part) for (frame, moved), part in rows)
 
     def parts(self, m: Array) -> Leaves:
         """The coordinates of each leaf, in its shape."""
         return [part for _, part in self._split(m)]
 
-    def flatten(self, parts: Sequence[Array]) -> Array:
+    def flatten(self, parts: Iterable[Array]) -> Array:
         """The inverse of `parts`."""
-        return self._join(parts)
+        return jnp.concatenate([unfused(part).ravel().astype(self.dtype) for part in parts])
 
     def extent(self) -> Array:
         """Coordinates as large as the point itself."""
-        return self._join(frame.extent() for frame in self.frames)
+        return self.flatten(frame.extent() for frame in self.frames)
 
     def _split(self, m: Array) -> list[tuple[Frame, Array]]:
         ends = list(itertools.accumulate(x.size for x in self.point))
@@ -109,6 +114,3 @@ class Chart(eqx.Module):
             (frame, part.reshape(frame.point.shape).astype(frame.point.dtype))
             for frame, part in zip(self.frames, parts, strict=True)
         ]
-
-    def _join(self, parts: Iterable[Array]) -> Array:
-        return jnp.concatenate([unfused(part).ravel().astype(self.dtype) for part in parts])

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.manifolds.base import Manifold
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import Euclidean
 
 Path = tuple[str, ...]
@@ -98,6 +99,9 @@ class Layout(eqx.Module):
     def tangent_tree(self, leaves: Sequence[Array]) -> PyTree:
         """The leaves in the point's structure, with None for all that is not a variable."""
         return jax.tree.unflatten(self.structure, leaves)
+
+    def chart(self, leaves: Sequence[Array]) -> Chart:
+        return Chart.at(self.manifolds, list(leaves), jnp.result_type(*leaves))
 
     def contains(self, leaves: Sequence[Array]) -> Array:
         pairs = zip(self.manifolds, leaves, strict=True)

@@ -18,6 +18,7 @@ from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import matmul, noise, norm
 from jaxopt_rbo.linalg.factorisations import q_factor
 from jaxopt_rbo.loop.inputs import as_count
+from jaxopt_rbo.manifolds.layout import as_point
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Square
 from jaxopt_rbo.natural.structures import Full, Structure, automatic, check_structure
@@ -187,7 +188,7 @@ def xnes(
         key: seeds the draws. That of `rbo.search` comes first.
     """
     count = None if population is None else int(as_count(population, "population", least=2))
-    return as_transformation(XNES(count, scale=scale, key=key))
+    return as_transformation(XNES(count, scale=as_point(scale, "scale"), key=key))
 
 
 def structured_nes(
@@ -213,4 +214,6 @@ def structured_nes(
     count = None if population is None else int(as_count(population, "population", least=4))
     if count is not None and count % 2:
         raise ValueError(f"population must be even, since points come in pairs; got {count}.")
-    return as_transformation(StructuredNES(structure, count, scale=scale, key=key))
+    return as_transformation(
+        StructuredNES(structure, count, scale=as_point(scale, "scale"), key=key)
+    )

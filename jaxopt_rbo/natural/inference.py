@@ -30,6 +30,7 @@ from jaxopt_rbo.natural.pace import Pace, Trend
 from jaxopt_rbo.natural.structures import Structure
 from jaxopt_rbo.natural.vectors import to_tree, to_vector
 
+_FASTEST = 0.3
 _MOMENTUM = 0.7
 """For the mean, where a pattern leaves some of the conditioning undone."""
 _MAX_FAILURES, _CLEAN_STEPS = 60, 200
@@ -49,6 +50,7 @@ class _Run(NamedTuple):
     report: Report
     q: Components
     velocity: Array
+    misfit: Array
     of_means: Pace
     of_factors: Pace
     trend: Trend
@@ -94,14 +96,17 @@ class _Fit:
             otherwise=Status.RUNNING,
         )
         report = Report.start(status, counts, None, objective.dtype)
-        paces = [Pace.start(n, objective.dtype) for n in (means.size, len(means) * factor.entries)]
+        of_means = Pace.start(means.size, _FASTEST, objective.dtype)
+        self.fastest = min(_FASTEST, factor.stable_rate(settings.samples))
+        of_factors = Pace.start(len(means) * factor.entries, self.fastest, objective.dtype)
         clean = jnp.int32(_CLEAN_STEPS)
         return _Run(
             report,
             q,
             jnp.zeros_like(means),
-            paces[0],
-            paces[1],
+            jnp.zeros_like(means[:, :1]),
+            of_means,
+            of_factors,
             Trend.start(objective.dtype),
             jnp.int32(0),
             clean,
@@ -173,7 +178,11 @@ class _Fit:
         q, (count, samples, size) = run.q, draws.shape
         weights, rate, gradients = jnp.exp(q.log_weights), run.of_factors.rate, slopes.mean(1)
         momentum = 0 if isinstance(q.factors, Square) or count > 1 else _MOMENTUM
-        velocity = momentum * run.velocity - run.of_means.rate * gradients
+        # A pair's gradients differ by (Y - I) z, whose length bounds the whitened curvature Y.
+        misfit = jnp.mean(jnp.sum((slopes - gradients[:, None]) ** 2, -1), 1, keepdims=True)
+        misfit = run.misfit + (misfit - run.misfit) / jnp.minimum(run.trend.steps + 1, 10)
+        pull = jnp.minimum(run.of_means.rate, 1.5 / (1 + jnp.sqrt(misfit)))
+        velocity = momentum * run.velocity - pull * gradients
         longest = max(1, size**0.5 / 4)
         velocity *= longest * jax.lax.rsqrt(jnp.maximum(row_dot(velocity, velocity), longest**2))
 
@@ -197,8 +206,11 @@ class _Fit:
             run.report._replace(value=trend.recent, grad_norm=norm(roots * gradients)),
             Components(means, factors, log_weights),
             velocity,
-            run.of_means.after((roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3),
-            run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3),
+            misfit,
+            run.of_means.after(
+                (roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3, _FASTEST
+            ),
+            run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3, self.fastest),
             trend,
             run.failures,
             run.clean + 1,

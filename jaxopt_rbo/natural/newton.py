@@ -28,7 +28,7 @@ from jaxopt_rbo.natural.gaussian import DENSE_UP_TO, RANK, natural_step
 from jaxopt_rbo.natural.groups.arrow import Arrow
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Dense
-from jaxopt_rbo.natural.structures import Structure, automatic, check_structure
+from jaxopt_rbo.natural.structures import Probed, Structure, automatic, check_structure
 
 PROBES = 4
 _EAGER_FITS = 10
@@ -91,8 +91,8 @@ class Preconditioned(Heading):
 
     def _first(self, identity: Factor, hessian: Operator, typical: Array) -> tuple[Factor, Array]:
         factor = identity.scaled(jax.lax.rsqrt(typical))
-        if self.structure is None and isinstance(factor, Arrow):
-            return probing.arrow_for(hessian, factor), jnp.int32(probing.PRODUCTS)
+        if isinstance(self.structure, Probed | None) and isinstance(factor, Arrow):
+            return probing.arrow_for(hessian, factor), jnp.int32(probing.products(factor))
         return factor, jnp.int32(0)
 
     def direction(self, pairs: Pairs, gradient: Array, length: Array, metric: Metric) -> Array:

@@ -3,18 +3,23 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, matmul, noise, norm, sym
 from jaxopt_rbo.linalg.preconditioner import EQUILIBRATION_PRODUCTS, equilibrate
 from jaxopt_rbo.natural.groups.arrow import Arrow
 
-_KRYLOV_SIZE = 48
 _BLOCK = 4
 """A repeated eigenvalue shows as many of its directions as the Krylov space has starts."""
 
-PRODUCTS = EQUILIBRATION_PRODUCTS + _KRYLOV_SIZE
+
+def products(like: Arrow) -> int:
+    """Those that `arrow_for` takes."""
+    return EQUILIBRATION_PRODUCTS + _krylov_size(like)
+
+
+def _krylov_size(like: Arrow) -> int:
+    return min(like.size, 16 + 2 * (like.head.size + like.tail.size))
 
 
 def arrow_for(hessian: Operator, like: Arrow) -> Arrow:
@@ -24,7 +29,7 @@ def arrow_for(hessian: Operator, like: Arrow) -> Arrow:
     where the flattest are.
     """
     scales = equilibrate(hessian, jnp.ones(like.size, like.dtype))
-    values, directions = _ritz_pairs(lambda v: scales * hessian(scales * v), like.size, like.dtype)
+    values, directions = _ritz_pairs(lambda v: scales * hessian(scales * v), like)
     order, free = jnp.argsort(jnp.abs(values)), jnp.ones(like.size, bool)
     tail, free = _pivots(directions[order[::-1][: like.tail.size]], free)
     head, _ = _pivots(directions[order[: like.head.size]], free)
@@ -34,8 +39,9 @@ def arrow_for(hessian: Operator, like: Arrow) -> Arrow:
     return Arrow(head, tail, one.rows * scales, one.columns * scales, one.middle * scales)
 
 
-def _ritz_pairs(operator: Operator, size: int, dtype: DTypeLike) -> tuple[Array, Array]:
+def _ritz_pairs(operator: Operator, like: Arrow) -> tuple[Array, Array]:
     """Estimates of the eigenvalues at both ends of the spectrum, and their vectors as rows."""
+    size, dtype, count = like.size, like.dtype, _krylov_size(like)
 
     def extend(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         basis, projected = carry
@@ -46,13 +52,13 @@ def _ritz_pairs(operator: Operator, size: int, dtype: DTypeLike) -> tuple[Array,
             vector = vector - matmul(overlaps, basis)
             vector = divide(vector, norm(vector))
         product, basis = operator(vector), basis.at[k].set(vector)
-        projected = projected.at[k].set(matmul(basis, product)[:_KRYLOV_SIZE])
+        projected = projected.at[k].set(matmul(basis, product)[:count])
         return basis.at[k + _BLOCK].set(product), projected
 
-    start = jnp.zeros((_KRYLOV_SIZE + _BLOCK, size), dtype), jnp.zeros((_KRYLOV_SIZE,) * 2, dtype)
-    basis, projected = jax.lax.fori_loop(0, _KRYLOV_SIZE, extend, start)
+    start = jnp.zeros((count + _BLOCK, size), dtype), jnp.zeros((count,) * 2, dtype)
+    basis, projected = jax.lax.fori_loop(0, count, extend, start)
     values, vectors = jnp.linalg.eigh(sym(jnp.tril(projected) + jnp.tril(projected, -1)))
-    return values, matmul(vectors.T, basis[:_KRYLOV_SIZE])
+    return values, matmul(vectors.T, basis[:count])
 
 
 def _pivots(directions: Array, free: Array) -> tuple[Array, Array]:

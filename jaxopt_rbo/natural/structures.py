@@ -99,6 +99,21 @@ class Heisenberg(Structure):
 
 
 @dataclasses.dataclass(frozen=True)
+class Probed(Heisenberg):
+    """`Heisenberg` with these counts, placed where the Hessian is flattest and stiffest.
+
+    `structured_newton` and `infer` probe for that. All else places them as `Heisenberg` does.
+    """
+
+    head: int
+    tail: int
+
+    def __post_init__(self) -> None:
+        for name in ("head", "tail"):
+            object.__setattr__(self, name, _as_size(getattr(self, name), name, least=0))
+
+
+@dataclasses.dataclass(frozen=True)
 class Upper(Structure):
     """The first k rows dense: a covariance of rank k plus a diagonal, for flat directions."""
 
@@ -181,7 +196,7 @@ class Kronecker(Structure):
 def automatic(size: int, dense_up_to: int, k: int) -> Structure:
     """Dense while that is cheap; beyond, both a head and a tail."""
     k = min(k, MAX_ENTRIES // (2 * size))
-    return Full() if size <= dense_up_to else Heisenberg(k, k)
+    return Full() if size <= dense_up_to else Probed(k, k)
 
 
 def check_structure(structure: Any, name: str = "structure", *, optional: bool = False) -> None:

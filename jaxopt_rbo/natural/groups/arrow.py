@@ -98,6 +98,9 @@ class Arrow(Factor):
 
         return self._masked(rows_at(self.head), rows_at(self.tail), jnp.sum(draws * gradients, 0))
 
+    def stable_rate(self, samples: int) -> float:
+        return 1.0 if self.size <= _SHORT_ROW else samples * self.size / (6 * self.entries)
+
     def _masked(self, head_rows: Array, tail_rows: Array, diagonal: Array) -> Self:
         """The natural gradient of a symmetric matrix, from the entries that it needs."""
         one = self.identity()

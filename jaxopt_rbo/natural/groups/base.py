@@ -96,6 +96,10 @@ class Factor(eqx.Module):
         """`outer`, for rows whose product is symmetric on average. Either half may then be used."""
         return self.outer(draws, gradients)
 
+    def stable_rate(self, samples: int) -> float:
+        """A step size for `stein` at which its noise does not feed on itself."""
+        return 1.0
+
     def unit(self) -> Self:
         """The natural gradient of `X = I`."""
         return self.identity() * 0.5

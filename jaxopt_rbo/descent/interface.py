@@ -1,0 +1,65 @@
+"""The optax interface of the solvers that evaluate their objective themselves."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.solution import Report, SolverState
+from jaxopt_rbo.loop.tracing import bind_keywords
+from jaxopt_rbo.manifolds.chart import Leaves
+from jaxopt_rbo.manifolds.layout import variables_of
+
+
+class SelfEvaluating(eqx.Module):
+    """A solver that takes its objective as `value_fn`, as `optax.lbfgs` does."""
+
+    manifold: PyTree = eqx.field(default=None, kw_only=True)
+    """For `update`; `rbo.riemannian` sets it."""
+
+    @abc.abstractmethod
+    def init(self, params: PyTree) -> SolverState: ...
+
+    @abc.abstractmethod
+    def advance(
+        self, objective: Objective, x: Leaves, state: SolverState
+    ) -> tuple[Leaves, PyTree, Report]:
+        """One step: the new point, the memory and a report."""
+
+    def update(
+        self,
+        updates: PyTree,
+        state: SolverState,
+        params: PyTree = None,
+        *,
+        value_fn: Callable[..., Any] | None = None,
+        args: PyTree = (),
+        has_aux: bool = False,
+        **extra_args: Any,
+    ) -> tuple[PyTree, SolverState]:
+        """The displacement of one step. The incoming `updates` are not read."""
+        if params is None or value_fn is None:
+            raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
+        fn = bind_keywords(value_fn, extra_args)
+        return _update(self, state, as_params(params, "params"), fn, as_args(args), has_aux)
+
+
+@eqx.filter_jit
+def _update(
+    solver: SelfEvaluating,
+    state: SolverState,
+    x: PyTree,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    has_aux: bool,
+) -> tuple[PyTree, SolverState]:
+    objective = Objective(fn, x, solver.manifold, args, has_aux, name="value_fn")
+    point, memory, report = solver.advance(objective, variables_of(x), state)
+    moves = jax.tree.map(jnp.subtract, point, variables_of(x))
+    return objective.layout.tangent_tree(moves), state.after(report, memory)

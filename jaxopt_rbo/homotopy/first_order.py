@@ -1,0 +1,127 @@
+"""Homotopy with gradients, sampled or of a closed form, as a method of `rbo.minimize`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.interface import SelfEvaluating
+from jaxopt_rbo.descent.method import Run
+from jaxopt_rbo.descent.objective import Evaluation, Function, Objective
+from jaxopt_rbo.descent.stepping import StepMethod
+from jaxopt_rbo.homotopy import estimators
+from jaxopt_rbo.homotopy.schedules import USUAL_DECAY, Continuation, Stage
+from jaxopt_rbo.homotopy.smoothing import closed_form
+from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.inputs import as_params
+from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.layout import Layout, variables_of
+
+_COLD = 0.01
+"""Until t has fallen to this share of its start, a stationary point of f is no reason to stop."""
+
+
+class _Memory(NamedTuple):
+    stage: Stage
+    kept: tuple[Leaves, Evaluation] | None = None
+
+
+class Homotopy(StepMethod, SelfEvaluating):
+    """See `slgh`."""
+
+    continuation: Continuation
+    scale: Array
+    smoothed: Callable[..., Any] | None
+    key: Array
+    samples: int = eqx.field(static=True)
+    keep: str = eqx.field(static=True)
+
+    def _first_stage(self, layout: Layout, x: Chart) -> Stage:
+        return self.continuation.start(layout, x, self.scale.astype(x.dtype))
+
+    def first_memory(self, objective: Objective, x: Chart) -> _Memory:
+        unknown = jnp.full((), jnp.inf, x.dtype)
+        none = x.point, Evaluation(unknown, objective.blank_aux(), unknown + x.extent())
+        return _Memory(
+            self._first_stage(objective.layout, x), None if self.keep == "last" else none
+        )
+
+    @property
+    def _gradients(self) -> int:
+        return 2 * self.samples if self.smoothed is None else 1
+
+    def _step(
+        self, objective: Objective, fn: Function, x: Chart, stage: Stage
+    ) -> tuple[Array, Stage, estimators.Estimate]:
+        if self.smoothed is None:
+            key = jax.random.fold_in(self.key, stage.steps)
+            found = estimators.from_gradients(fn, x, stage.t, key, self.samples)
+        else:
+            batch = () if objective.batches is None else (objective.batches.at(stage.steps),)
+            form = closed_form(self.smoothed, "smoothed", objective.layout, batch + objective.args)
+            found = estimators.from_closed_form(form, x, stage.t)
+        defaults = jnp.zeros(()), jnp.asarray(USUAL_DECAY)
+        return *self.continuation.step(stage, objective.layout, x, found, *defaults), found
+
+    def plan(
+        self, objective: Objective, fn: Function, x: Chart, here: Evaluation, memory: _Memory
+    ) -> tuple[Array, _Memory, int]:
+        step, stage, _ = self._step(objective, fn, x, memory.stage)
+        if (kept := memory.kept) is not None:
+            new, old = (
+                e.value if self.keep == "value" else norm(e.gradient) for e in (here, kept[1])
+            )
+            kept = select(new <= old, (x.point, here), kept)
+        return step, _Memory(stage, kept), self._gradients
+
+    def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
+        t, floor = run.memory.stage.t, self.continuation.floor
+        hot = t > jnp.maximum(_COLD * self.scale, 0 if floor is None else floor.astype(t.dtype))
+        progress = select(hot, run.progress.forget_records(), run.progress)
+        run = super().tick(objective, limits, run._replace(progress=progress))
+        report = run.report
+        early = hot & (report.status == Status.CONVERGED) & (report.steps < limits.max_steps)
+        status = first_status((early, Status.RUNNING), otherwise=report.status)
+        run = run._replace(report=report._replace(status=status))
+        return run if run.memory.kept is None else self._with_kept(objective, run)
+
+    def _with_kept(self, objective: Objective, run: Run) -> Run:
+        """A run that has ended, moved to the best of its iterates."""
+        (point, there), report = run.memory.kept, run.report
+        converged = report.status == Status.CONVERGED
+        # A certificate is worth more than a last digit of the value.
+        as_good = there.value >= report.value - objective.precision.step * jnp.abs(report.value)
+        stays = report.running | (converged & (as_good | (self.keep == "gradient")))
+        status = first_status((converged, Status.STALLED), otherwise=report.status)
+        moved = Report(
+            report.steps, status, there.value, norm(there.gradient), report.counts, there.aux
+        )
+        return select(stays, run, run._replace(report=moved, x=run.x.moved_to(point)))
+
+    def init(self, params: PyTree) -> SolverState:
+        x = as_params(params, "params")
+        layout = Layout.of(x, self.manifold, "params")
+        chart = layout.chart(variables_of(x))
+        return SolverState.start(
+            MinimizeCounts.zero(), self._first_stage(layout, chart), chart.dtype
+        )
+
+    def advance(
+        self, objective: Objective, x: Leaves, state: SolverState
+    ) -> tuple[Leaves, PyTree, Report]:
+        chart = objective.chart(x)
+        step, stage, found = self._step(objective, objective, chart, state.memory)
+        usable = jnp.isfinite(norm(step))
+        status = first_status((usable, Status.RUNNING), otherwise=Status.NON_FINITE)
+        counts = MinimizeCounts.zero().plus(gradients=self._gradients)
+        report = Report(state.steps, status, found.value, norm(found.gradient), counts, None)
+        skipped = state.memory._replace(steps=stage.steps)
+        return *select(usable, (chart.move(step), stage), (x, skipped)), report

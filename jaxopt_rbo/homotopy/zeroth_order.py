@@ -1,0 +1,135 @@
+"""Homotopy from values alone, as strategies of `rbo.search`."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_rbo.blackbox.strategy import ENDLESS, Strategy, Turn, View
+from jaxopt_rbo.homotopy.estimators import Differences, draw
+from jaxopt_rbo.homotopy.schedules import USUAL_DECAY, Continuation, Stage
+from jaxopt_rbo.linalg.dense import divide, matmul, norm
+from jaxopt_rbo.loop.status import Status, first_status
+
+_TIES = 20
+
+
+class _Memory(NamedTuple):
+    stage: Stage
+    decay: Array
+    ties: Array
+    """Batches in a row, at the floor of t, that showed no difference."""
+
+
+class ZerothOrder(Strategy):
+    """See `zo_slgh`."""
+
+    continuation: Continuation
+    differences: Differences
+    keeps_last: bool = eqx.field(static=True)
+
+    def population(self, size: int) -> int:
+        return self.differences.count
+
+    def preferred(self, values: Array, best: Array) -> tuple[Array, Array]:
+        if self.keeps_last:
+            return jnp.int32(0), values[0] < jnp.inf
+        return super().preferred(values, best)
+
+    def _floor(self, view: View) -> Array:
+        """Below this, rounding would swamp the differences of a problem of unit size."""
+        if (given := self.continuation.floor) is not None:
+            return given.astype(view.dtype)
+        power = 1 / 4 if self.differences.with_trace else 1 / 3
+        return view.precision.eps**power * jnp.minimum(view.space.scale, 1)
+
+    def begin(self, view: View) -> _Memory:
+        t = view.space.scale
+        fall = jnp.clip(self._floor(view) / t, view.precision.eps, 1)
+        fitted = fall ** (1 / jnp.maximum(view.left, 1).astype(t.dtype))
+        decay = jnp.where(view.left < ENDLESS, fitted, USUAL_DECAY)
+        return _Memory(
+            self.continuation.start(view.space.layout, view.centre, t), decay, jnp.int32(0)
+        )
+
+    def ask(self, memory: _Memory, view: View, key: Array) -> tuple[Array, _Memory]:
+        return memory.stage.t * self.differences.directions(key, view.centre), memory
+
+    def tell(self, memory: _Memory, view: View, offsets: Array, values: Array) -> Turn:
+        (stage, decay, ties), floor = memory, self._floor(view)
+        found = self.differences.estimate(
+            divide(offsets, stage.t), values, stage.t, view.centre.dimension
+        )
+        step, new = self.continuation.step(
+            stage, view.space.layout, view.centre, found, floor, decay
+        )
+        ties = jnp.where((values == values[0]).all() & (new.t == stage.t), ties + 1, 0)
+        runaway = ~(norm(step) < view.space.scale / view.precision.eps**2)
+        hidden = view.reach(offsets) <= view.precision.eps ** (1 / 3)
+        status = first_status(
+            (runaway, Status.DIVERGED),
+            (ties < _TIES, Status.RUNNING),
+            (values[0] == jnp.inf, Status.NON_FINITE),
+            (hidden, Status.PRECISION_LIMIT),
+            otherwise=Status.STALLED,
+        )
+        return Turn(_Memory(new, decay, ties), jnp.where(runaway, 0, step), status)
+
+
+class Averaging(NamedTuple):
+    width: Array
+    length: Array
+    steps: Array
+    lag: Array
+    """The offset of the iterates' weighted mean from the centre."""
+
+
+class AveragedStage(Strategy):
+    """One stage of homotopy for the default search: t halves, and the mean iterate is the result.
+
+    Ripples are noise to the estimate, of a size that does not grow with t, so the widest samples
+    locate a bowl best. Averaging removes that noise at the best rate, whatever the step size.
+    """
+
+    count: int = eqx.field(static=True)
+
+    def population(self, size: int) -> int:
+        return self.count
+
+    def begin(self, view: View) -> Averaging:
+        zero = jnp.zeros((), view.dtype)
+        return Averaging(
+            view.space.scale, view.left.astype(view.dtype), zero, jnp.zeros(view.size, view.dtype)
+        )
+
+    def _width(self, memory: Averaging) -> Array:
+        return memory.width * 0.6 ** (memory.steps / memory.length)
+
+    def ask(self, memory: Averaging, view: View, key: Array) -> tuple[Array, Averaging]:
+        t = self._width(memory)
+        offsets = t * draw(key, self.count // 2, view.centre)
+        if (room := view.space.room(view.centre)) is not None:
+            # A bound would turn only one point of a pair, and so push the centre towards itself.
+            room = jnp.maximum(room, t / 2)
+            offsets = jnp.clip(offsets, -room, room)
+        return jnp.concatenate([offsets, -offsets]), memory
+
+    def tell(self, memory: Averaging, view: View, offsets: Array, values: Array) -> Turn:
+        width, length, steps, lag = memory
+        worst = jnp.max(jnp.where(values < jnp.inf, values, values.min()))
+        plus, minus = jnp.split(jnp.where(worst < jnp.inf, jnp.minimum(values, worst), 0), 2)
+        pairs, done = len(plus), (steps + 1) / length
+        slopes = divide(plus - minus, norm(plus - minus)) * pairs**0.5
+        # Early steps cross the space. Later ones need only forget their start within the stage.
+        rate = T["a"] * view.size**0.5 / (pairs * length * (T["b"] + done))
+        step = -jnp.minimum(rate, 0.5 / pairs) * matmul(slopes, offsets[:pairs])
+        weight = jnp.where(done < T["burn"], 1, 1 / ((done - T["burn"]) * length + 1))
+        lag = (1 - weight) * (lag - step)
+        status = first_status((done >= 1, Status.BUDGET_SPENT), otherwise=Status.RUNNING)
+        return Turn(
+            Averaging(width, length, steps + 1, lag), step + jnp.where(done >= 1, lag, 0), status
+        )
+
+
+T = dict(a=2.0, b=0.05, burn=0.2)
