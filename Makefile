@@ -4,7 +4,8 @@ VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info
 RUN := $(VENV)/bin/python
 EXPERIMENTS := matrix_similarity method_comparison oracle_complexity spdnet_robustness \
 	hyper_representation robust_estimation domain_adaptation meta_learning low_rank_adaptation \
-	hyper_cleaning natural_optimisation natural_search natural_inference networks singular_fisher
+	hyper_cleaning natural_optimisation natural_search natural_inference networks singular_fisher \
+	homotopy_toys rugged_search global_geometry classifier_robustness
 
 .PHONY: demo experiments test lint bench clean
 

@@ -1,11 +1,12 @@
-"""The default of `rbo.search`: a polish, evolution strategies and homotopy, in turn.
+"""The default of `rbo.search`: a polish, homotopy and evolution strategies, in turn.
 
-Differences solve smooth problems soonest, evolution strategies ill-conditioned or kinked ones, and
-homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a turn, and a turn
-ends early once it is settling on a point worse than the best.
+Differences solve smooth problems soonest, an evolution strategy kinked or mildly rugged ones, and
+homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a leg of the run.
+A leg ends early once it is settling on a point worse than the best.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,36 +19,36 @@ from jaxopt_rbo.blackbox.polish import Polish
 from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, View
 from jaxopt_rbo.homotopy.zeroth_order import AveragedStage
 from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 
 _POLISH, _EVOLVE, _CROWD, _SMOOTH = range(4)
-_CROWD_BATCHES = 5
+"""The crowd is an evolution strategy with more points, which narrows more slowly."""
+_CROWD_BATCHES, _CROWD_EAGERNESS = 2, 1.5
+_HOPELESS = 300
+"""A leg is given up when it is this many of its own strides above the best value."""
 
 
 class _Leg(NamedTuple):
     kind: Any
     anchor: Any
     kick: Any
-    """How far to jump at random from the anchor, in units of the scale."""
+    """How far to jump at random from the anchor. This and `width` are in units of the scale."""
     width: Any
     share: Any
     """The most that it may spend of the whole budget."""
 
 
-_RESTART = _Leg(_POLISH, START, 1.0, 1.0, 0.03)
 _OPENING = [
     _Leg(_POLISH, START, 0.0, 1.0, 0.4),
-    _Leg(_EVOLVE, START, 0.0, 1.0, 1.0),
-    _Leg(_SMOOTH, START, 0.0, 1.0, 0.3),
+    _Leg(_SMOOTH, START, 0.0, 1.0, 1.0),
     _Leg(_POLISH, CENTRE, 0.0, 0.01, 0.05),
-    _Leg(_EVOLVE, CENTRE, 0.0, 0.1, 1.0),
+    _Leg(_CROWD, CENTRE, 0.0, 0.4, 1.0),
 ]
-_CYCLE = [_Leg(_CROWD, BEST, 0.0, 1.0, 1.0), *[_RESTART] * 4, _Leg(_EVOLVE, CENTRE, 2.0, 0.5, 1.0)]
-
-
-def _table() -> _Leg:
-    return _Leg(*map(np.array, zip(*_OPENING, *_CYCLE, strict=True)))
+_CYCLE = [*[_Leg(_POLISH, BEST, 1.5, 1.0, 0.05)] * 6, _Leg(_CROWD, CENTRE, 1.0, 1.0, 1.0)]
+_FINISH = _Leg(_EVOLVE, BEST, 0.0, 0.02, 1.0)
+"""It follows a polish that was cut short while it held the record."""
 
 
 class _Standing(NamedTuple):
@@ -55,6 +56,15 @@ class _Standing(NamedTuple):
 
     value: Array
     status: Array
+    slack: Array
+    """A difference that rounding makes to a value as large as the start's."""
+
+    def after(self, least: Array, outcome: Array, view: View) -> "_Standing":
+        """A verdict holds until a clearly lower value turns up."""
+        slack = view.precision.step * jnp.abs(least) + self.slack
+        confirms = (outcome == Status.CONVERGED) & (least <= self.value + slack)
+        status = jnp.where((least + slack < self.value) | confirms, outcome, self.status)
+        return _Standing(jnp.minimum(self.value, least), status, self.slack)
 
 
 class _Memory(NamedTuple):
@@ -62,14 +72,12 @@ class _Memory(NamedTuple):
     leg: Array
     kind: Array
     until: Array
-    """The batches left in the budget when this leg must end."""
+    """The batches that will be left of the budget when this leg must end."""
     least: Array
     """The least value of this leg."""
     whole: Array
-    first: Array
-    """The size of the start's value."""
     standing: _Standing
-    key: Array
+    seed: Array
 
 
 class Portfolio(Strategy):
@@ -78,15 +86,24 @@ class Portfolio(Strategy):
 
     def _members(self, size: int) -> tuple[Strategy, ...]:
         count = self.population(size)
-        crowd = Gathered(StructuredNES(None, _CROWD_BATCHES * count), _CROWD_BATCHES)
-        return Polish(count), StructuredNES(None, count), crowd, AveragedStage(count)
+        crowd = StructuredNES(None, _CROWD_BATCHES * count, _CROWD_EAGERNESS)
+        return (
+            Polish(count),
+            StructuredNES(None, count),
+            Gathered(crowd, _CROWD_BATCHES),
+            AveragedStage(count),
+        )
+
+    def _switch(self, kind: Array, view: View, fn: Callable[[int, Strategy], Any]) -> Any:
+        branches = [functools.partial(fn, *pair) for pair in enumerate(self._members(view.size))]
+        return jax.lax.switch(kind, branches)
 
     def begin(self, view: View) -> _Memory:
         members = tuple(member.begin(view) for member in self._members(view.size))
         unknown, first = jnp.full((), jnp.inf, view.dtype), _OPENING[0]
-        until = view.left - _allowance(first.share, view.left, view)
-        standing = _Standing(unknown, jnp.int32(Status.BUDGET_SPENT))
-        kind, key = jnp.int32(first.kind), jnp.zeros((), jnp.uint32)
+        slack = view.precision.eps * jnp.where(view.best < jnp.inf, jnp.abs(view.best), 0)
+        standing = _Standing(unknown, jnp.int32(Status.BUDGET_SPENT), slack)
+        kind, until = jnp.int32(first.kind), view.left - _allowance(first.share, view.left)
         return _Memory(
             members,
             jnp.int32(0),
@@ -94,18 +111,17 @@ class Portfolio(Strategy):
             until,
             unknown,
             view.left,
-            jnp.where(view.best < jnp.inf, jnp.abs(view.best), 0),
             standing,
-            key,
+            jnp.zeros(2, jnp.uint32),
         )
 
-    def ask(self, memory: _Memory, view: View, key: Array) -> tuple[Array, _Memory]:
+    def ask(self, memory: _Memory, view: View, seed: Array) -> tuple[Array, _Memory]:
         def ask(k: int, member: Strategy) -> tuple[Array, tuple[Any, ...]]:
-            offsets, own = member.ask(memory.members[k], view, key)
+            offsets, own = member.ask(memory.members[k], view, seed)
             return offsets, _replaced(memory.members, k, own)
 
         offsets, members = self._switch(memory.kind, view, ask)
-        return offsets, memory._replace(members=members, key=jax.random.key_data(key)[0])
+        return offsets, memory._replace(members=members, seed=seed)
 
     def tell(self, memory: _Memory, view: View, offsets: Array, values: Array) -> Turn:
         def tell(k: int, member: Strategy) -> Turn:
@@ -116,7 +132,7 @@ class Portfolio(Strategy):
         least = jnp.minimum(memory.least, values.min())
         memory = memory._replace(members=members, least=least)
         stride = jnp.where(memory.kind == _POLISH, members[_POLISH].gain, jnp.ptp(values))
-        beaten = (memory.kind != _SMOOTH) & (T["beat"] * stride < least - view.best) & (stride > 0)
+        beaten = (memory.kind != _SMOOTH) & (stride > 0) & (_HOPELESS * stride < least - view.best)
         ended = (status != Status.RUNNING) | beaten | (view.left <= memory.until)
         outcome = first_status((status == Status.RUNNING, Status.BUDGET_SPENT), otherwise=status)
         runaway = (status == Status.DIVERGED) & (values.min() <= view.best)
@@ -125,53 +141,42 @@ class Portfolio(Strategy):
         return when(ended, lambda turn: self._next_leg(turn, view, outcome), turn)
 
     def _next_leg(self, turn: Turn, view: View, outcome: Array) -> Turn:
-        memory, table = turn.memory, _table()
-        number = jnp.where(memory.leg + 1 < len(table.kind), memory.leg + 1, len(_OPENING))
-        leg = _Leg(*(jnp.asarray(column)[number] for column in table))
-        allowance = _allowance(leg.share, memory.whole, view)
-        # Homotopy is of no use unless something is left to finish its work.
-        allowance = jnp.where(
-            leg.kind == _SMOOTH, jnp.minimum(allowance, view.left * 3 // 4 + 1), allowance
+        memory, legs = turn.memory, [*_OPENING, *_CYCLE]
+        cut_short = (
+            (memory.kind == _POLISH) & (view.left <= memory.until) & (memory.least <= view.best)
         )
-        fresh = view.narrowed(leg.width.astype(view.dtype), allowance)
-        members = tuple(member.begin(fresh) for member in self._members(view.size))
-        draws = jax.random.normal(jax.random.key(memory.key), (view.size,), view.dtype)
-        move = (
-            jnp.where(leg.anchor == CENTRE, turn.move, 0)
-            + leg.kick.astype(view.dtype) * view.space.scale * draws
+        number = jnp.where(memory.leg + 1 < len(legs), memory.leg + 1, len(_OPENING))
+        row = jnp.asarray(np.array([*legs, _FINISH]), view.dtype)[
+            jnp.where(cut_short, len(legs), number)
+        ]
+        leg = _Leg(*row[:2].astype(jnp.int32), *row[2:])
+        allowance = _allowance(leg.share, memory.whole)
+        # More entries leave more to go wrong, and a polish must be able to finish the work.
+        needed = jnp.minimum(
+            _allowance(min(0.13 + 0.06 * np.log(view.size), 0.4), memory.whole),
+            _allowance(0.85, view.left),
         )
-        standing, unknown = _judged(memory, outcome, view), jnp.full_like(memory.least, jnp.inf)
-        kind, until = leg.kind.astype(jnp.int32), view.left - allowance
-        memory = _Memory(
-            members, number, kind, until, unknown, memory.whole, memory.first, standing, memory.key
+        allowance = jnp.where(leg.kind == _SMOOTH, needed, allowance)
+        fresh = view.narrowed(leg.width, allowance)
+        jump = leg.kick * view.space.scale * normal(~memory.seed, (view.size,), view.dtype)
+        memory = memory._replace(
+            members=tuple(member.begin(fresh) for member in self._members(view.size)),
+            leg=jnp.where(cut_short, memory.leg, number),
+            kind=leg.kind,
+            until=view.left - allowance,
+            least=jnp.full_like(memory.least, jnp.inf),
+            standing=memory.standing.after(memory.least, outcome, view),
         )
-        return Turn(memory, move, turn.status, leg.anchor.astype(jnp.int32))
+        return Turn(
+            memory, jnp.where(leg.anchor == CENTRE, turn.move, 0) + jump, turn.status, leg.anchor
+        )
 
     def status_when_spent(self, memory: _Memory, view: View) -> Array:
-        return _judged(memory, jnp.int32(Status.BUDGET_SPENT), view).status
-
-    def _switch(self, kind: Array, view: View, fn: Any) -> Any:
-        branches = [functools.partial(fn, *pair) for pair in enumerate(self._members(view.size))]
-        return jax.lax.switch(kind, branches)
+        return memory.standing.after(memory.least, jnp.int32(Status.BUDGET_SPENT), view).status
 
 
-T = dict(beat=100.0)
-
-
-def _judged(memory: _Memory, outcome: Array, view: View) -> _Standing:
-    """The standing after this leg. A verdict holds until a clearly lower value turns up."""
-    old, precision = memory.standing, view.precision
-    slack = precision.step * jnp.abs(memory.least) + precision.eps * memory.first
-    is_record = memory.least + slack < old.value
-    confirms = (outcome == Status.CONVERGED) & (memory.least <= old.value + slack)
-    status = jnp.where(is_record | confirms, outcome, old.status)
-    return _Standing(jnp.minimum(old.value, memory.least), status)
-
-
-def _allowance(share: Any, whole: Array, view: View) -> Array:
-    return (
-        jnp.ceil(jnp.asarray(share, jnp.float32) * whole.astype(jnp.float32)).astype(jnp.int32) + 1
-    )
+def _allowance(share: Any, batches: Array) -> Array:
+    return (jnp.asarray(share, jnp.float32) * batches.astype(jnp.float32)).astype(jnp.int32) + 1
 
 
 def _replaced(members: tuple[Any, ...], k: int, new: Any) -> tuple[Any, ...]:

@@ -24,6 +24,8 @@ NAMES = [
     "evolution",
     "inference",
     "training",
+    "search",
+    "bbob",
 ]
 
 

@@ -30,9 +30,9 @@ class Gathered(Strategy):
         offsets = jnp.zeros((self.batches, self.population(view.size), view.size), view.dtype)
         return Gathering(self.inner.begin(view), offsets, offsets[..., 0], jnp.int32(0))
 
-    def ask(self, memory: Gathering, view: View, key: Array) -> tuple[Array, Gathering]:
+    def ask(self, memory: Gathering, view: View, seed: Array) -> tuple[Array, Gathering]:
         def draw(memory: Gathering) -> Gathering:
-            offsets, inner = self.inner.ask(memory.inner, view, key)
+            offsets, inner = self.inner.ask(memory.inner, view, seed)
             return memory._replace(inner=inner, offsets=offsets.reshape(memory.offsets.shape))
 
         memory = jax.lax.cond(memory.told == 0, draw, lambda memory: memory, memory)

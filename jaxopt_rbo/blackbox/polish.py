@@ -14,6 +14,7 @@ from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.loop.status import Status, first_status
 
 _SHRINK, _FAILURES = 1e-3, 3
+_TINY, _CRAWLS = 3e-3, 3
 
 
 class Polishing(NamedTuple):
@@ -30,6 +31,9 @@ class Polishing(NamedTuple):
     """The last line search's decrease."""
     failures: Array
     first_slope: Array
+    least_slope: Array
+    crawled: Array
+    """Tiny steps in a row that did not lower the gradient, as at a kink or among fine ripples."""
 
 
 class Polish(Strategy):
@@ -51,10 +55,19 @@ class Polish(Strategy):
         pairs = Pairs.empty(max(5, min(3 * size, 120, 2**20 // size)), size, dtype)
         slopes, nothing = jnp.zeros(size + self.count // 2, dtype), jnp.zeros(size, dtype)
         return Polishing(
-            pairs, jnp.int32(0), slopes, nothing, nothing, zero + jnp.inf, jnp.int32(0), zero
+            pairs,
+            jnp.int32(0),
+            slopes,
+            nothing,
+            nothing,
+            zero + jnp.inf,
+            jnp.int32(0),
+            zero,
+            zero + jnp.inf,
+            jnp.int32(0),
         )
 
-    def ask(self, memory: Polishing, view: View, key: Array) -> tuple[Array, Polishing]:
+    def ask(self, memory: Polishing, view: View, seed: Array) -> tuple[Array, Polishing]:
         probed = memory.cursor + jnp.arange(self.count // 2)
         probes = jax.nn.one_hot(probed, view.size, dtype=view.dtype) * _spacing(view)
         line = jnp.asarray(self._sizes, view.dtype)[:, None] * memory.step
@@ -81,7 +94,18 @@ class Polish(Strategy):
             pairs = memory.pairs.push(memory.step, gradient - memory.gradient, jnp.bool_(True))
             step = pairs.direction(gradient, view.space.scale)
             first = jnp.where(memory.first_slope > 0, memory.first_slope, norm(gradient))
-            return memory._replace(pairs=pairs, gradient=gradient, step=step, first_slope=first)
+            tiny = view.reach(memory.step[None]) < _TINY
+            crawls = tiny & (norm(gradient) > memory.least_slope)
+            return memory._replace(
+                pairs=pairs,
+                gradient=gradient,
+                step=step,
+                first_slope=first,
+                least_slope=jnp.where(
+                    tiny, jnp.minimum(memory.least_slope, norm(gradient)), norm(gradient)
+                ),
+                crawled=jnp.where(crawls & (norm(gradient) > _TINY * first), memory.crawled + 1, 0),
+            )
 
         memory = jax.lax.cond(memory.cursor < view.size, lambda memory: memory, turn, memory)
         return Turn(memory, jnp.zeros_like(memory.step), jnp.int32(Status.RUNNING))
@@ -106,7 +130,7 @@ class Polish(Strategy):
         status = first_status(
             (norm(memory.step) > view.space.scale / precision.eps**2, Status.DIVERGED),
             (ended & fallen & near & (memory.pairs.pushed > 0), Status.CONVERGED),
-            (ended, Status.STALLED),
+            (ended | (memory.crawled >= _CRAWLS), Status.STALLED),
             otherwise=Status.RUNNING,
         )
         taken, retry = (

@@ -1,6 +1,5 @@
 """A search from start to finish: its budget, its best point, and ask and tell."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jaxopt_rbo.blackbox.strategy import Strategy, View, ranked_last
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.solution import History, Report, SearchCounts, Solution
@@ -54,10 +54,12 @@ class _Rules(eqx.Module):
 
     request: Request
     space: Space
+    seed: Array
 
     @classmethod
     def of(cls, request: Request) -> "_Rules":
-        return cls(request, Space.of(request.x0, request.manifold, request.scales, request.bounds))
+        space = Space.of(request.x0, request.manifold, request.scales, request.bounds)
+        return cls(request, space, seed_from(request.key))
 
     @property
     def population(self) -> int:
@@ -123,8 +125,7 @@ class _Rules(eqx.Module):
                 (status == Status.CONVERGED, Status.STALLED),
                 otherwise=status,
             )
-        key = jax.random.fold_in(request.key, report.steps)
-        offsets, memory = request.strategy.ask(run.memory, view, key)
+        offsets, memory = request.strategy.ask(run.memory, view, seed_at(self.seed, report.steps))
         return run._replace(report=report._replace(status=status), offsets=offsets, memory=memory)
 
     def solution(self, report: Report, x: Leaves, history: History | None = None) -> Solution:
@@ -173,7 +174,7 @@ class Search(eqx.Module):
     _request: Request
     _rules: _Rules | None = None
     _run: _Run | None = None
-    _points: tuple[Leaves, Leaves] | None = None
+    _points: Leaves | None = None
 
     def ask(self) -> PyTree:
         """The points to evaluate, along a new first axis of every leaf. The first batch is x0."""
@@ -182,7 +183,7 @@ class Search(eqx.Module):
             return eqx.combine(jax.tree.map(lambda leaf: leaf[None], x0), rest)
         if not isinstance(self.done, jax.core.Tracer) and np.all(self.done):
             raise RuntimeError("The search is done, and more points could exceed its budget.")
-        return self._rules.space.layout.rebuild(self._points[0])
+        return self._rules.space.layout.rebuild(self._points)
 
     def tell(self, values: ArrayLike) -> "Search":
         """A new search, which knows the values of the points from `ask`. Use NaN for a failure."""
@@ -195,7 +196,10 @@ class Search(eqx.Module):
                 f"values must be {count} numbers, one for each point from ask(); "
                 f"got shape {values.shape}."
             )
-        return _tell(self, values)
+        if self._rules is None or self._run is None or self._points is None:
+            return Search(self._request, *_begin(self._request, values))
+        run, points = _tell(self._rules, self._run, self._points, values)
+        return Search(self._request, self._rules, run, points)
 
     @property
     def done(self) -> Array | np.bool_:
@@ -215,10 +219,15 @@ class Search(eqx.Module):
 
 
 @eqx.filter_jit
-def _tell(search: Search, values: Any) -> Search:
-    rules, old, points = search._rules or _Rules.of(search._request), search._run, search._points
-    if old is None or points is None:
-        run = rules.begin(values[0], None)
-    else:
-        run = select(old.report.running, rules.tell(old, points, values, None), old)
-    return dataclasses.replace(search, _rules=rules, _run=run, _points=rules.points(run))
+def _begin(request: Request, values: Any) -> tuple[_Rules, _Run, Leaves]:
+    rules = _Rules.of(request)
+    run = rules.begin(values[0], None)
+    return rules, run, rules.points(run)[0]
+
+
+@eqx.filter_jit
+def _tell(rules: _Rules, old: _Run, points: Leaves, values: Any) -> tuple[_Run, Leaves]:
+    run = select(
+        old.report.running, rules.tell(old, (points, rules.points(old)[1]), values, None), old
+    )
+    return run, rules.points(run)[0]

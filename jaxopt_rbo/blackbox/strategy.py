@@ -17,6 +17,7 @@ from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.dense import divide, norm
+from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop.inputs import as_key, as_params
 from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
@@ -102,7 +103,7 @@ class Strategy(SelfEvaluating):
         """The memory before any batch."""
 
     @abc.abstractmethod
-    def ask(self, memory: PyTree, view: View, key: Array) -> tuple[Array, PyTree]:
+    def ask(self, memory: PyTree, view: View, seed: Array) -> tuple[Array, PyTree]:
         """The offsets to evaluate, as rows, and the memory."""
 
     @abc.abstractmethod
@@ -124,7 +125,7 @@ class Strategy(SelfEvaluating):
 
     def init(self, params: PyTree) -> SolverState:
         view = self._view(as_params(params, "params"))
-        memory = jax.random.key_data(as_key(self.key)), self.begin(view)
+        memory = seed_from(as_key(self.key)), self.begin(view)
         return SolverState.start(SearchCounts.zero(), memory, view.dtype)
 
     def advance(
@@ -132,8 +133,7 @@ class Strategy(SelfEvaluating):
     ) -> tuple[Leaves, PyTree, Report]:
         view = self._view(objective.layout.rebuild(x), ranked_last(state.value))
         (seed, memory), moved = state.memory, functools.partial(view.space.moved, view.centre)
-        key = jax.random.wrap_key_data(seed, impl=jax.random.key_impl(as_key(self.key)))
-        offsets, memory = self.ask(memory, view, jax.random.fold_in(key, state.steps))
+        offsets, memory = self.ask(memory, view, seed_at(seed, state.steps))
         values = ranked_last(jax.vmap(lambda offset: objective(moved(offset))[0])(offsets))
         turn, counts = self.tell(memory, view, offsets, values), SearchCounts.zero().after(values)
         report = Report(state.steps, turn.status, values.min(), state.grad_norm, counts, None)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxopt_rbo.descent.objective import Function, evaluate
 from jaxopt_rbo.linalg.dense import divide, matmul
+from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
 
 
@@ -20,10 +21,10 @@ class Estimate(NamedTuple):
     """That of the Hessian in x, which is `dF/dt` divided by t; NaN unless it was asked for."""
 
 
-def draw(key: Array, count: int, x: Chart) -> Array:
+def draw(seed: Array, count: int, x: Chart) -> Array:
     """Rows that are standard normal on the tangent space."""
     size = sum(leaf.size for leaf in x.point)
-    return jax.vmap(x.project)(jax.random.normal(key, (count, size), x.dtype))
+    return jax.vmap(x.project)(normal(seed, (count, size), x.dtype))
 
 
 class Differences(eqx.Module):
@@ -40,9 +41,9 @@ class Differences(eqx.Module):
     def count(self) -> int:
         return 1 + self.samples * (2 if self.antithetic or self.with_trace else 1)
 
-    def directions(self, key: Array, x: Chart) -> Array:
+    def directions(self, seed: Array, x: Chart) -> Array:
         """The points to evaluate are x moved by t times each of these rows."""
-        rows = draw(key, self.samples if self.antithetic else self.count - 1, x)
+        rows = draw(seed, self.samples if self.antithetic else self.count - 1, x)
         rows = jnp.concatenate([rows, -rows]) if self.antithetic else rows
         return jnp.concatenate([jnp.zeros_like(rows[:1]), rows])
 
@@ -65,9 +66,9 @@ def _mean(weights: Array, rows: Array) -> Array:
     )
 
 
-def from_gradients(fn: Function, x: Chart, t: Array, key: Array, samples: int) -> Estimate:
+def from_gradients(fn: Function, x: Chart, t: Array, seed: Array, samples: int) -> Estimate:
     """From the gradients at `2 * samples` mirrored points."""
-    u = draw(key, samples, x)
+    u = draw(seed, samples, x)
 
     def at(step: Array) -> tuple[Array, Array]:
         there = evaluate(fn, x.moved_to(x.move(step)))

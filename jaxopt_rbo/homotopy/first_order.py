@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
@@ -18,6 +17,7 @@ from jaxopt_rbo.homotopy.schedules import USUAL_DECAY, Continuation, Stage
 from jaxopt_rbo.homotopy.smoothing import closed_form
 from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_params
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
@@ -62,8 +62,8 @@ class Homotopy(StepMethod, SelfEvaluating):
         self, objective: Objective, fn: Function, x: Chart, stage: Stage
     ) -> tuple[Array, Stage, estimators.Estimate]:
         if self.smoothed is None:
-            key = jax.random.fold_in(self.key, stage.steps)
-            found = estimators.from_gradients(fn, x, stage.t, key, self.samples)
+            seed = seed_at(seed_from(self.key), stage.steps)
+            found = estimators.from_gradients(fn, x, stage.t, seed, self.samples)
         else:
             batch = () if objective.batches is None else (objective.batches.at(stage.steps),)
             form = closed_form(self.smoothed, "smoothed", objective.layout, batch + objective.args)

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.homotopy import estimators
+from jaxopt_rbo.linalg.draws import seed_from
 from jaxopt_rbo.loop.inputs import as_args, as_count, as_key, as_setting, check_choice
 from jaxopt_rbo.loop.tracing import check_output, check_signature
 from jaxopt_rbo.manifolds.chart import Leaves
@@ -93,12 +94,14 @@ def _smooth(
     if estimator == "exact":
         found = estimators.from_closed_form(closed_form(fn, "fn", layout, args), chart, t)
     elif estimator == "gradients":
-        found = estimators.from_gradients(Objective(fn, x, manifold, args), chart, t, key, samples)
+        found = estimators.from_gradients(
+            Objective(fn, x, manifold, args), chart, t, seed_from(key), samples
+        )
         found = found._replace(trace=jnp.where(t > 0, found.trace, jnp.nan))
     else:
         objective = Objective(fn, x, manifold, args)
         differences = estimators.Differences(samples, estimator == "antithetic", True)
-        directions, eps = differences.directions(key, chart), objective.precision.eps
+        directions, eps = differences.directions(seed_from(key), chart), objective.precision.eps
         values = jax.vmap(lambda u: objective(chart.move(t * u))[0])(directions)
         found = differences.estimate(directions, values, t, chart.dimension)
         tiny = t <= eps ** (1 / 3) * jnp.maximum(jnp.max(jnp.abs(chart.extent())), 1)

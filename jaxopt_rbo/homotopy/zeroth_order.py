@@ -13,6 +13,8 @@ from jaxopt_rbo.linalg.dense import divide, matmul, norm
 from jaxopt_rbo.loop.status import Status, first_status
 
 _TIES = 20
+_SETTLING = 0.25
+"""The share of a stage that its mean leaves out."""
 
 
 class _Memory(NamedTuple):
@@ -53,8 +55,8 @@ class ZerothOrder(Strategy):
             self.continuation.start(view.space.layout, view.centre, t), decay, jnp.int32(0)
         )
 
-    def ask(self, memory: _Memory, view: View, key: Array) -> tuple[Array, _Memory]:
-        return memory.stage.t * self.differences.directions(key, view.centre), memory
+    def ask(self, memory: _Memory, view: View, seed: Array) -> tuple[Array, _Memory]:
+        return memory.stage.t * self.differences.directions(seed, view.centre), memory
 
     def tell(self, memory: _Memory, view: View, offsets: Array, values: Array) -> Turn:
         (stage, decay, ties), floor = memory, self._floor(view)
@@ -86,7 +88,7 @@ class Averaging(NamedTuple):
 
 
 class AveragedStage(Strategy):
-    """One stage of homotopy for the default search: t halves, and the mean iterate is the result.
+    """One wide stage of homotopy, for the default search. Its result is the mean iterate.
 
     Ripples are noise to the estimate, of a size that does not grow with t, so the widest samples
     locate a bowl best. Averaging removes that noise at the best rate, whatever the step size.
@@ -104,11 +106,11 @@ class AveragedStage(Strategy):
         )
 
     def _width(self, memory: Averaging) -> Array:
-        return memory.width * 0.6 ** (memory.steps / memory.length)
+        return 1.25 * memory.width * 0.7 ** (memory.steps / memory.length)
 
-    def ask(self, memory: Averaging, view: View, key: Array) -> tuple[Array, Averaging]:
+    def ask(self, memory: Averaging, view: View, seed: Array) -> tuple[Array, Averaging]:
         t = self._width(memory)
-        offsets = t * draw(key, self.count // 2, view.centre)
+        offsets = t * draw(seed, self.count // 2, view.centre)
         if (room := view.space.room(view.centre)) is not None:
             # A bound would turn only one point of a pair, and so push the centre towards itself.
             room = jnp.maximum(room, t / 2)
@@ -122,14 +124,11 @@ class AveragedStage(Strategy):
         pairs, done = len(plus), (steps + 1) / length
         slopes = divide(plus - minus, norm(plus - minus)) * pairs**0.5
         # Early steps cross the space. Later ones need only forget their start within the stage.
-        rate = T["a"] * view.size**0.5 / (pairs * length * (T["b"] + done))
+        rate = 6.5 * view.size**0.22 / (pairs * length * (0.05 + done))
         step = -jnp.minimum(rate, 0.5 / pairs) * matmul(slopes, offsets[:pairs])
-        weight = jnp.where(done < T["burn"], 1, 1 / ((done - T["burn"]) * length + 1))
+        weight = jnp.where(done < _SETTLING, 1, 1 / ((done - _SETTLING) * length + 1))
         lag = (1 - weight) * (lag - step)
         status = first_status((done >= 1, Status.BUDGET_SPENT), otherwise=Status.RUNNING)
         return Turn(
             Averaging(width, length, steps + 1, lag), step + jnp.where(done >= 1, lag, 0), status
         )
-
-
-T = dict(a=2.0, b=0.05, burn=0.2)

@@ -5,7 +5,6 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -16,6 +15,7 @@ from jaxopt_rbo.blackbox.strategy import Strategy, Turn, View
 from jaxopt_rbo.blackbox.watch import Watch
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import matmul, noise, norm
+from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.linalg.factorisations import q_factor
 from jaxopt_rbo.loop.inputs import as_count
 from jaxopt_rbo.manifolds.layout import as_point
@@ -70,8 +70,8 @@ class XNES(Strategy):
         draws = jnp.zeros((self.population(view.size), view.size), view.dtype)
         return _Plain(factor, draws, Watch.start(view.dtype))
 
-    def ask(self, memory: _Plain, view: View, key: Array) -> tuple[Array, _Plain]:
-        draws = jax.random.normal(key, memory.draws.shape, view.dtype)
+    def ask(self, memory: _Plain, view: View, seed: Array) -> tuple[Array, _Plain]:
+        draws = normal(seed, memory.draws.shape, view.dtype)
         return memory.factor.apply_transposed(draws), memory._replace(draws=draws)
 
     def tell(self, memory: _Plain, view: View, offsets: Array, values: Array) -> Turn:
@@ -108,6 +108,8 @@ class StructuredNES(Strategy):
 
     structure: Structure | None = eqx.field(static=True)
     count: int | None = eqx.field(static=True)
+    eagerness: float = eqx.field(static=True, default=2.5)
+    """How fast the step size adapts. A slow one looks around for longer."""
 
     def population(self, size: int) -> int:
         return self.count or (usual_population(size) + 1) // 2 * 2
@@ -121,10 +123,8 @@ class StructuredNES(Strategy):
         shape = Shape(factor, view.space.scale, path, suspects, evidence, Watch.start(dtype))
         return Mirrored(shape, jnp.zeros((self.population(size) // 2, size), dtype))
 
-    def ask(self, memory: Mirrored, view: View, key: Array) -> tuple[Array, Mirrored]:
-        draws = jax.random.normal(key, memory.draws.shape, view.dtype)
-        if len(draws) <= view.size:
-            draws = view.size**0.5 * q_factor(draws.T).T
+    def ask(self, memory: Mirrored, view: View, seed: Array) -> tuple[Array, Mirrored]:
+        draws = _orthogonal_draws(seed, len(memory.draws), view.size, view.dtype)
         offsets = memory.shape.step_size * memory.shape.factor.apply_transposed(draws)
         return jnp.concatenate([offsets, -offsets]), memory._replace(draws=draws)
 
@@ -147,17 +147,28 @@ class StructuredNES(Strategy):
         suspects, evidence, stiffening = _track(shape, draws, bends)
         freedom = shape.factor.entries
         pace = _DENSE_PACE if isinstance(shape.factor, Square) else _SPARSE_PACE
-        shape_rate = pace / (freedom + 10) ** 0.75
+        shape_rate = pace / (freedom + 10) ** 0.75 / max(len(draws) / size, 1) ** 0.5
         path_rate = 2 * pace / (freedom + 2.6 * size + 1.7 + 1 / squared)
         rows = jnp.concatenate([draws, shape.suspects, path[None]])
         rates = jnp.concatenate(
             [shape_rate * bends, stiffening, jnp.full(1, -path_rate, view.dtype)]
         )
         factor = shape.factor.moved_along(rows, rates)
-        growth = jnp.exp(2.5 * fading / (1 + fading) * jnp.minimum(excess, 2) - path_rate / 2)
+        growth = jnp.exp(
+            self.eagerness * fading / (1 + fading) * jnp.minimum(excess, 2) - path_rate / 2
+        )
         step_size = shape.step_size * watch.rescaling(view, values, growth)
         shape = Shape(factor, step_size, path, suspects, evidence, watch)
         return Turn(Mirrored(shape, draws), matmul(slopes, offsets[: count // 2]), status)
+
+
+def _orthogonal_draws(seed: Array, count: int, size: int, dtype: jnp.dtype) -> Array:
+    """Rows of one length, orthogonal in sets. On a sphere, all their pairs then rank alike."""
+    sets = -(-count // size)
+    draws = normal(seed, (sets, size, min(count, size)), dtype)
+    if size > 1:
+        draws = size**0.5 * q_factor(draws if sets > 1 else draws[0])
+    return draws.mT.reshape(-1, size)[:count]
 
 
 def _track(shape: Shape, draws: Array, bends: Array) -> tuple[Array, Array, Array]:

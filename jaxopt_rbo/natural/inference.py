@@ -14,6 +14,7 @@ from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.objective import Objective, Traced
 from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import norm, row_dot
+from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.products import with_quick_products
@@ -64,6 +65,7 @@ class _Fit:
 
     def __init__(self, objective: Objective, x0: PyTree, settings: Settings) -> None:
         self.objective, self.x0, self.settings = objective, x0, settings
+        self.seed = seed_from(settings.key)
         self.chart, size = objective.chart(variables_of(x0)), to_vector(x0).size
         usual = 0.05 + size / 1000
         self.tol = jnp.asarray(
@@ -86,7 +88,7 @@ class _Fit:
                 Gaussian(self.x0, settings.structure, settings.scale).factor,
                 MinimizeCounts.zero(),
             )
-            draws = jax.random.normal(settings.key, (count, factor.size), factor.dtype)
+            draws = normal(self.seed, (count, factor.size), factor.dtype)
             means = to_vector(self.x0) + factor.apply_transposed(draws)
         factors = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(means), *a.shape)), factor)
         q = Components(means, factors, jax.nn.log_softmax(jnp.zeros_like(means[:, 0])))
@@ -118,8 +120,8 @@ class _Fit:
         Both are constant once q is the target, so the noise in the steps dies away.
         """
         count, size = q.means.shape
-        key = jax.random.fold_in(self.settings.key, step)
-        half = jax.random.normal(key, (count, self.settings.samples // 2, size), q.means.dtype)
+        seed = seed_at(self.seed, step)
+        half = normal(seed, (count, self.settings.samples // 2, size), q.means.dtype)
         draws, fn = jnp.concatenate([half, -half], 1), self.objective.at_step(step)
 
         def total(points: Array) -> tuple[Array, Array]:

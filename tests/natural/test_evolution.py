@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_rbo as rbo
 from experiments import landscapes
+from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
 from jaxopt_rbo.natural.evolution import by_rank
 
 STRATEGIES = pytest.mark.parametrize("make", [rbo.xnes, rbo.structured_nes])
@@ -20,7 +21,9 @@ def test_xnes_matches_a_transcription_of_the_paper():
     weights = np.maximum(0, np.log(n / 2 + 1) - np.log(np.arange(1, n + 1)))
     utilities, rate = weights / weights.sum() - 1 / n, (9 + 3 * np.log(6)) / (5 * 6**1.5)
     for step in range(5):
-        z = np.asarray(jax.random.normal(jax.random.fold_in(jax.random.key(0), step), (n, 6)))
+        z = np.asarray(
+            normal(seed_at(seed_from(jax.random.key(0)), jnp.int32(step)), (n, 6), float)
+        )
         assert_allclose(search.ask(), mean + z @ root.T, atol=1e-10)
         values = [landscapes.ellipsoid(w, ROOT) for w in mean + z @ root.T]
         search, z = search.tell(values), z[np.argsort(values)]
