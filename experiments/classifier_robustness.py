@@ -58,7 +58,7 @@ def perturb(
     """For each image and step: the loss, and whether that iterate is misclassified."""
 
     def one(image: Array, label: Array) -> tuple[Array, Array]:
-        args = image, label, *model
+        args: Any = image, label, *model
 
         def step(carry: tuple[Array, Any], _: None) -> tuple[Any, tuple[Array, Array]]:
             x, state = carry

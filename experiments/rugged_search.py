@@ -1,6 +1,5 @@
 """Search on shifted, rotated Ackley, Rastrigin and Griewank functions, with 1000 d evaluations."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,8 +45,10 @@ def main(argv: Sequence[str] | None = None) -> list[list[str]]:
         for size in options.sizes:
             rows.append([name, str(size)])
             for label, method in methods.items():
-                solve = functools.partial(run, name, size, history=True, **method)
-                runs = [solve(FIRST_SEED + seed) for seed in range(options.seeds)]
+                runs = [
+                    run(name, size, FIRST_SEED + seed, history=True, **method)
+                    for seed in range(options.seeds)
+                ]
                 rows[-1].append(
                     summary([float(s.value) for s in runs], [s.counts[0] for s in runs])
                 )

@@ -25,7 +25,7 @@ from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 
 _POLISH, _EVOLVE, _CROWD, _SMOOTH = range(4)
 """The crowd is an evolution strategy with more points, which narrows more slowly."""
-_CROWD_BATCHES, _CROWD_EAGERNESS = 2, 1.5
+_CROWD_BATCHES, _CROWD_EAGERNESS = 3, 1.5
 _HOPELESS = 300
 """A leg is given up when it is this many of its own strides above the best value."""
 

@@ -47,9 +47,8 @@ def test_kinks_steps_and_any_scale_of_value():
 
 
 def test_it_finds_a_rotation_that_restarts_miss():
-    gaps = jax.lax.map(global_geometry.register, jax.random.split(jax.random.key(1), 20))
-    found = {name: np.sum(gap < 0.01) for name, gap in gaps.items()}
-    assert found["search"] >= max(2 * found["restarted minimize"], 8)
+    found = global_geometry.successes("attitude from carrier phases", 20, 1)
+    assert found["search"] >= max(2 * found["restarted minimize"], 0.6)
 
 
 def test_it_leaves_a_point_where_adarhd_stays():

@@ -137,9 +137,14 @@ class StructuredNES(Strategy):
         # The difference within a pair shows the slope along it, and the sum the curvature.
         slopes, bends = plus[:, 0] - minus[:, 0], (plus[:, 1] + minus[:, 1]) / 2
         squared = float(np.sum(weights**2))
-        by_chance = squared - (1 - squared) / (count - 1)
+        # A step's mean square if its direction is new each time. Sets of pairs add up in phase.
+        by_chance = squared - (1 - squared) / (count - 1) + max(1 / size - 2 / count, 0)
         fading = 0.9 * (1 / squared + 2) / (size + 1 / squared + 5)
-        step = matmul(slopes, draws) * (fading * (2 - fading) / by_chance) ** 0.5
+        # A pair with one NaN always pushes one way, which must not read as a slope to speed along.
+        whole = jnp.maximum(*jnp.split(values, 2)) < jnp.inf
+        step = (
+            matmul(jnp.where(whole, slopes, 0), draws) * (fading * (2 - fading) / by_chance) ** 0.5
+        )
         path = (1 - fading) * shape.path + step
         excess = norm(path) / (size**0.5 * (1 - 1 / (4 * size))) - 1
         watch, status = shape.watch.after(view, offsets, values)

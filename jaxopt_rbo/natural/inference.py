@@ -31,7 +31,6 @@ from jaxopt_rbo.natural.pace import Pace, Trend
 from jaxopt_rbo.natural.structures import Structure
 from jaxopt_rbo.natural.vectors import to_tree, to_vector
 
-_FASTEST = 0.3
 _MOMENTUM = 0.7
 """For the mean, where a pattern leaves some of the conditioning undone."""
 _MAX_FAILURES, _CLEAN_STEPS = 60, 200
@@ -98,9 +97,8 @@ class _Fit:
             otherwise=Status.RUNNING,
         )
         report = Report.start(status, counts, None, objective.dtype)
-        of_means = Pace.start(means.size, _FASTEST, objective.dtype)
-        self.fastest = min(_FASTEST, factor.stable_rate(settings.samples))
-        of_factors = Pace.start(len(means) * factor.entries, self.fastest, objective.dtype)
+        of_means = Pace.start(means.size, objective.dtype)
+        of_factors = Pace.start(len(means) * factor.entries, objective.dtype)
         clean = jnp.int32(_CLEAN_STEPS)
         return _Run(
             report,
@@ -209,10 +207,8 @@ class _Fit:
             Components(means, factors, log_weights),
             velocity,
             misfit,
-            run.of_means.after(
-                (roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3, _FASTEST
-            ),
-            run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3, self.fastest),
+            run.of_means.after((roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3),
+            run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3),
             trend,
             run.failures,
             run.clean + 1,

@@ -33,7 +33,7 @@ class _Thrifty(Preconditioned):
 
 def _is_near(factor: Factor, gradient: Array, direction: Array) -> Array:
     """Whether little log density is left to gain. Only a dense factor knows that well."""
-    return -dot(gradient, direction) <= (0.5 if isinstance(factor, Dense) else 0.02)
+    return -dot(gradient, direction) <= (0.5 if isinstance(factor, Dense) else 0.003)
 
 
 def first_gaussian(

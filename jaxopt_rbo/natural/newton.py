@@ -91,8 +91,8 @@ class Preconditioned(Heading):
 
     def _first(self, identity: Factor, hessian: Operator, typical: Array) -> tuple[Factor, Array]:
         factor = identity.scaled(jax.lax.rsqrt(typical))
-        if isinstance(self.structure, Probed | None) and isinstance(factor, Arrow):
-            return probing.arrow_for(hessian, factor), jnp.int32(probing.products(factor))
+        if isinstance(factor, Arrow):
+            return probing.first_factor(hessian, factor, isinstance(self.structure, Probed | None))
         return factor, jnp.int32(0)
 
     def direction(self, pairs: Pairs, gradient: Array, length: Array, metric: Metric) -> Array:

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import dot
 
+_FASTEST = 0.3
 _SHORTEST_WINDOW, _RELAXATIONS = 10, 3
 _DRIFT_MARGIN = 10
 
@@ -28,11 +29,11 @@ class Pace(NamedTuple):
     """How far below its best the last window left the ELBO, by estimate, in nats."""
 
     @classmethod
-    def start(cls, size: int, rate: float, dtype: DTypeLike) -> "Pace":
+    def start(cls, size: int, dtype: DTypeLike) -> "Pace":
         zero = jnp.zeros((), dtype)
-        return cls(zero + rate, jnp.zeros(size, dtype), zero, zero, zero + jnp.inf)
+        return cls(zero + _FASTEST, jnp.zeros(size, dtype), zero, zero, zero + jnp.inf)
 
-    def after(self, gradient: Array, tol: Array, fastest: float) -> "Pace":
+    def after(self, gradient: Array, tol: Array) -> "Pace":
         total, steps = self.total + gradient, self.steps + 1
         squares, length = self.squares + dot(gradient, gradient), dot(total, total)
         drifts = length > 1.2 * squares
@@ -42,7 +43,7 @@ class Pace(NamedTuple):
         change = jnp.where(
             drifts, jnp.where(length > 4 * squares, 2, 1), jnp.where(gap > tol, 0.5, 1)
         )
-        rate = jnp.minimum(self.rate * change, fastest).astype(gap.dtype)
+        rate = jnp.minimum(self.rate * change, _FASTEST).astype(gap.dtype)
         return select(
             steps >= jnp.maximum(_RELAXATIONS / self.rate, _SHORTEST_WINDOW),
             Pace(rate, jnp.zeros_like(total), 0 * steps, 0 * steps, gap),

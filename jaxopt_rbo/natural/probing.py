@@ -1,4 +1,4 @@
-"""Choosing a head and a tail from Hessian products."""
+"""A first scaling, and a choice of head and tail, from Hessian products."""
 
 import jax
 import jax.numpy as jnp
@@ -13,35 +13,36 @@ _BLOCK = 4
 """A repeated eigenvalue shows as many of its directions as the Krylov space has starts."""
 
 
-def products(like: Arrow) -> int:
-    """Those that `arrow_for` takes."""
-    return EQUILIBRATION_PRODUCTS + _krylov_size(like)
+def first_factor(hessian: Operator, like: Arrow, placing: bool) -> tuple[Arrow, Array]:
+    """A diagonal scaling that suits the Hessian, and the products taken.
 
-
-def _krylov_size(like: Arrow) -> int:
-    return min(like.size, 16 + 2 * (like.head.size + like.tail.size))
-
-
-def arrow_for(hessian: Operator, like: Arrow) -> Arrow:
-    """A diagonal scaling with a pattern as large as that of `like`, placed to suit the Hessian.
-
-    The tail goes where the stiffest directions of the scaled Hessian are largest, and the head
-    where the flattest are.
+    With `placing`, the tail goes where the stiffest directions of the scaled Hessian are largest,
+    and the head where the flattest are.
     """
-    scales = equilibrate(hessian, jnp.ones(like.size, like.dtype))
-    values, directions = _ritz_pairs(lambda v: scales * hessian(scales * v), like)
-    order, free = jnp.argsort(jnp.abs(values)), jnp.ones(like.size, bool)
-    tail, free = _pivots(directions[order[::-1][: like.tail.size]], free)
-    head, _ = _pivots(directions[order[: like.head.size]], free)
-    one = Arrow.of(like.size, head, tail, like.dtype)
-    scales *= jax.lax.rsqrt(jnp.median(jnp.abs(values)))
-    scales = jnp.where(jnp.isfinite(scales).all(), scales, like.variances() ** 0.5)
-    return Arrow(head, tail, one.rows * scales, one.columns * scales, one.middle * scales)
+    scales, products = (
+        equilibrate(hessian, jnp.ones(like.size, like.dtype)),
+        EQUILIBRATION_PRODUCTS + 1,
+    )
+    fallback = jnp.sqrt(like.variances())
+    signs = jnp.sign(noise(like.size, like.dtype))
+    scales *= jax.lax.rsqrt(norm(scales * hessian(scales * signs)) / like.size**0.5)
+    scales = jnp.where(jnp.isfinite(scales).all(), scales, fallback)
+    if placing:
+        values, directions = _ritz_pairs(lambda v: scales * hessian(scales * v), like)
+        logs = jnp.log(jnp.abs(values))
+        order, sizes = jnp.argsort(logs), (like.head.size, like.tail.size)
+        wanted = jnp.concatenate([order[: sizes[0]], order[::-1][: sizes[1]]])
+        # One entry can matter to both sides, so the most extreme direction chooses first.
+        turns = jnp.argsort(-jnp.abs(logs[wanted]))
+        head, tail = jnp.split(_pivots(directions[wanted[turns]])[jnp.argsort(turns)], [sizes[0]])
+        like, products = Arrow.of(like.size, head, tail, like.dtype), products + len(values)
+    return like.from_diagonal(scales), jnp.int32(products)
 
 
 def _ritz_pairs(operator: Operator, like: Arrow) -> tuple[Array, Array]:
     """Estimates of the eigenvalues at both ends of the spectrum, and their vectors as rows."""
-    size, dtype, count = like.size, like.dtype, _krylov_size(like)
+    size, dtype = like.size, like.dtype
+    count = min(like.size, 16 + 2 * (like.head.size + like.tail.size))
 
     def extend(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         basis, projected = carry
@@ -61,7 +62,7 @@ def _ritz_pairs(operator: Operator, like: Arrow) -> tuple[Array, Array]:
     return values, matmul(vectors.T, basis[:count])
 
 
-def _pivots(directions: Array, free: Array) -> tuple[Array, Array]:
+def _pivots(directions: Array) -> Array:
     """For each direction, the free entry where it is largest once earlier ones are eliminated."""
 
     def choose(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
@@ -71,6 +72,6 @@ def _pivots(directions: Array, free: Array) -> tuple[Array, Array]:
         return (rows, free.at[index].set(False)), index.astype(jnp.int32)
 
     if not len(directions):
-        return jnp.zeros(0, jnp.int32), free
-    (_, free), indices = jax.lax.scan(choose, (directions, free), jnp.arange(len(directions)))
-    return indices, free
+        return jnp.zeros(0, jnp.int32)
+    start = directions, jnp.ones(directions.shape[1], bool)
+    return jax.lax.scan(choose, start, jnp.arange(len(directions)))[1]

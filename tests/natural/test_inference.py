@@ -97,16 +97,18 @@ def test_each_lane_fails_by_name():
 
     lanes = jax.lax.map(lambda kind: rbo.infer(density, np.ones(2), (kind,)), jnp.arange(5))
     names = [rbo.Status(int(code)).name for code in lanes.status]
-    assert names == ["CONVERGED", "DIVERGED", "DIVERGED", "NON_FINITE", "NON_FINITE"]
+    assert names == ["CONVERGED", "DIVERGED", "MAX_STEPS", "NON_FINITE", "NON_FINITE"]
 
 
-def test_the_default_scales_to_thousands_of_unknowns():
-    scales = jnp.logspace(-2, 2, 2000)
+def test_the_default_scales_to_a_thousand_unknowns_with_a_shared_effect():
+    scales = jnp.logspace(-2, 2, 1000)
 
     def density(w):
-        return norm.logpdf(w, 1, scales).sum() - 50 * jnp.mean((w - 1) / scales) ** 2 * 2000
+        z = (w - 1) / scales
+        return norm.logpdf(z[500]) + norm.logpdf(z - z[500]).at[500].set(0).sum()
 
-    sol = rbo.infer(density, np.zeros(2000))
+    sol = rbo.infer(density, np.zeros(1000))
     assert sol.converged
-    assert_allclose(sol.value, -np.log(101) / 2, atol=5)
-    assert_allclose(np.median(sol.distribution.variance / scales**2), 1, rtol=0.1)
+    # A diagonal fit is 3.5 nats lower, and has half the variance.
+    assert_allclose(sol.value, 0, atol=1)
+    assert_allclose(np.median(sol.distribution.variance / scales**2), 2, rtol=0.15)

@@ -91,15 +91,16 @@ class Arrow(Factor):
         if self.size <= _SHORT_ROW:
             return self.outer(draws, gradients)
 
+        # Each long row gathers as much noise as the whole diagonal, so they move more slowly.
+        count = max(self.head.size + self.tail.size, 1)
+        pace = max(min(_SHORT_ROW / self.size, 2 / count), 0.25 / count)
+
         def rows_at(index: Array) -> Array:
-            # The other half spreads one gradient's error over a whole row, and so amplifies it.
+            # The transposed half would spread one entry's error over a whole row, and amplify it.
             rows = matmul(draws[:, index].T, gradients)
-            return rows.at[:, index].set(sym(rows[:, index]))
+            return pace * rows.at[:, index].set(sym(rows[:, index]))
 
         return self._masked(rows_at(self.head), rows_at(self.tail), jnp.sum(draws * gradients, 0))
-
-    def stable_rate(self, samples: int) -> float:
-        return 1.0 if self.size <= _SHORT_ROW else samples * self.size / (6 * self.entries)
 
     def _masked(self, head_rows: Array, tail_rows: Array, diagonal: Array) -> Self:
         """The natural gradient of a symmetric matrix, from the entries that it needs."""
@@ -119,6 +120,12 @@ class Arrow(Factor):
             rows=_shortened(self.rows, radius),
             columns=_shortened(self.columns, radius),
             middle=jnp.clip(self.middle, -radius, radius),
+        )
+
+    def from_diagonal(self, scales: Array) -> Self:
+        one = self.identity()
+        return one._with(
+            rows=one.rows * scales, columns=one.columns * scales, middle=one.middle * scales
         )
 
     def products(self, probes: int) -> int:

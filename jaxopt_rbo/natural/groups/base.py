@@ -93,12 +93,8 @@ class Factor(eqx.Module):
         return jax.tree.map(combine, self, *others)
 
     def stein(self, draws: Array, gradients: Array) -> Self:
-        """`outer`, for rows whose product is symmetric on average. Either half may then be used."""
+        """`outer` for noisy rows, with less noise where the pattern allows, and the same zeros."""
         return self.outer(draws, gradients)
-
-    def stable_rate(self, samples: int) -> float:
-        """A step size for `stein` at which its noise does not feed on itself."""
-        return 1.0
 
     def unit(self) -> Self:
         """The natural gradient of `X = I`."""
