@@ -17,7 +17,7 @@ import jaxopt_rbo as rbo
 from experiments import report
 
 Layers = list[dict[str, Array]]
-BATCH, RATES = 64, (0.001, 0.003, 0.01, 0.03, 0.1)
+BATCH, RATES = 64, (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
 
 
 class Pictures(NamedTuple):

@@ -19,7 +19,7 @@ def main(seeds: int) -> None:
         start = networks.initial(pictures, *layout, 1)
         target = networks.tuned("Adam", STEPS, start, pictures)[0]
         for name in networks.OPTIMISERS:
-            for steps in [STEPS] if name == "Adam" else range(120, 3 * STEPS, 60):
+            for steps in [STEPS] if name == "Adam" else range(240, 3 * STEPS, 60):
                 loss, rate, layers = networks.tuned(name, steps, start, pictures)
                 if loss <= target:
                     break

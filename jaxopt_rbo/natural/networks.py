@@ -20,7 +20,7 @@ from jaxopt_rbo.natural.groups.composite import Tensor
 from jaxopt_rbo.natural.structures import Full, Heisenberg, Structure, check_structure
 
 _DENSE_UP_TO, _RANK = 128, 32
-_RATE, _DAMPING, _EAGER_STEPS = 0.2, 0.01, 20
+_RATE, _DAMPING, _EAGER_STEPS = 0.1, 0.05, 20
 
 
 class KroneckerState(NamedTuple):
