@@ -151,10 +151,9 @@ class Portfolio(Strategy):
         ]
         leg = _Leg(*row[:2].astype(jnp.int32), *row[2:])
         allowance = _allowance(leg.share, memory.whole)
-        # More entries leave more to go wrong, and a polish must be able to finish the work.
+        # A polish must be able to finish what homotopy has begun.
         needed = jnp.minimum(
-            _allowance(min(0.13 + 0.06 * np.log(view.size), 0.4), memory.whole),
-            _allowance(0.85, view.left),
+            _allowance(_smoothing_share(view), memory.whole), _allowance(0.85, view.left)
         )
         allowance = jnp.where(leg.kind == _SMOOTH, needed, allowance)
         fresh = view.narrowed(leg.width, allowance)
@@ -173,6 +172,11 @@ class Portfolio(Strategy):
 
     def status_when_spent(self, memory: _Memory, view: View) -> Array:
         return memory.standing.after(memory.least, jnp.int32(Status.BUDGET_SPENT), view).status
+
+
+def _smoothing_share(view: View) -> float:
+    """More entries leave more to go wrong, and bounds keep the samples closer together."""
+    return min(0.13 + 0.06 * np.log(view.size), 0.4) * (1 if view.space.boxes is None else 1.4)
 
 
 def _allowance(share: Any, batches: Array) -> Array:

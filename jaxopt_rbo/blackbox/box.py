@@ -38,8 +38,3 @@ class Box(NamedTuple):
         low, high, margin = self
         y = jnp.where(x < low + margin, low - margin + 2 * jnp.sqrt(margin * (x - low)), x)
         return jnp.where(x > high - margin, high + margin - 2 * jnp.sqrt(margin * (high - x)), y)
-
-    def room(self, y: Array) -> Array:
-        """The distance to the nearer bound."""
-        x = self.inward(y)
-        return jnp.minimum(x - self.low, self.high - x)

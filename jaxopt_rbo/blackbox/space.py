@@ -82,11 +82,12 @@ class Space(eqx.Module):
     def outward(self, x: Leaves) -> Leaves:
         return x if self.boxes is None else list(map(Box.outward, self.boxes, x))
 
-    def room(self, centre: Chart) -> Array | None:
-        """How long an offset may be in each coordinate, either way, before a bound turns it."""
-        if self.boxes is None:
-            return None
-        return divide(centre.flatten(list(map(Box.room, self.boxes, centre.point))), self.stretch)
+    def bounded(self, centre: Chart, offset: Array) -> Array:
+        """What is left of an offset once the bounds have turned it."""
+        point = centre.point
+        there = jax.tree.map(jnp.add, point, centre.parts(self.step(centre, offset)))
+        moves = jax.tree.map(jnp.subtract, self.inward(there), self.inward(point))
+        return divide(centre.flatten(moves), self.stretch)
 
 
 def as_scales(scale: PyTree, x0: PyTree) -> Leaves | None:

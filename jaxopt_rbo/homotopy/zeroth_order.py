@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_rbo.blackbox.strategy import ENDLESS, Strategy, Turn, View
 from jaxopt_rbo.homotopy.estimators import Differences, draw
 from jaxopt_rbo.homotopy.schedules import USUAL_DECAY, Continuation, Stage
-from jaxopt_rbo.linalg.dense import divide, matmul, norm
+from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm
 from jaxopt_rbo.loop.status import Status, first_status
 
 _TIES = 20
@@ -85,6 +86,8 @@ class Averaging(NamedTuple):
     steps: Array
     lag: Array
     """The offset of the iterates' weighted mean from the centre."""
+    fit: Array
+    """Running sums whose quotient is the mean curvature."""
 
 
 class AveragedStage(Strategy):
@@ -101,34 +104,45 @@ class AveragedStage(Strategy):
 
     def begin(self, view: View) -> Averaging:
         zero = jnp.zeros((), view.dtype)
-        return Averaging(
-            view.space.scale, view.left.astype(view.dtype), zero, jnp.zeros(view.size, view.dtype)
-        )
-
-    def _width(self, memory: Averaging) -> Array:
-        return 1.25 * memory.width * 0.7 ** (memory.steps / memory.length)
+        lag, fit = jnp.zeros(view.size, view.dtype), jnp.zeros(2, view.dtype)
+        return Averaging(view.space.scale, view.left.astype(view.dtype), zero, lag, fit)
 
     def ask(self, memory: Averaging, view: View, seed: Array) -> tuple[Array, Averaging]:
-        t = self._width(memory)
+        t = 1.25 * memory.width * 0.7 ** (memory.steps / memory.length)
         offsets = t * draw(seed, self.count // 2, view.centre)
-        if (room := view.space.room(view.centre)) is not None:
-            # A bound would turn only one point of a pair, and so push the centre towards itself.
-            room = jnp.maximum(room, t / 2)
-            offsets = jnp.clip(offsets, -room, room)
         return jnp.concatenate([offsets, -offsets]), memory
 
     def tell(self, memory: Averaging, view: View, offsets: Array, values: Array) -> Turn:
-        width, length, steps, lag = memory
+        width, length, steps, lag, fit = memory
         worst = jnp.max(jnp.where(values < jnp.inf, values, values.min()))
-        plus, minus = jnp.split(jnp.where(worst < jnp.inf, jnp.minimum(values, worst), 0), 2)
+        values = jnp.where(worst < jnp.inf, jnp.minimum(values, worst), 0)
+        if view.space.boxes is not None:
+            values, fit = _as_if_unbounded(view, offsets, values, fit)
+        plus, minus = jnp.split(values, 2)
         pairs, done = len(plus), (steps + 1) / length
         slopes = divide(plus - minus, norm(plus - minus)) * pairs**0.5
         # Early steps cross the space. Later ones need only forget their start within the stage.
-        rate = 6.5 * view.size**0.22 / (pairs * length * (0.05 + done))
+        travel = (6.5 if view.space.boxes is None else 11) * view.size**0.22
+        rate = travel / (pairs * length * (0.05 + done))
         step = -jnp.minimum(rate, 0.5 / pairs) * matmul(slopes, offsets[:pairs])
         weight = jnp.where(done < _SETTLING, 1, 1 / ((done - _SETTLING) * length + 1))
         lag = (1 - weight) * (lag - step)
         status = first_status((done >= 1, Status.BUDGET_SPENT), otherwise=Status.RUNNING)
         return Turn(
-            Averaging(width, length, steps + 1, lag), step + jnp.where(done >= 1, lag, 0), status
+            Averaging(width, length, steps + 1, lag, fit),
+            step + jnp.where(done >= 1, lag, 0),
+            status,
         )
+
+
+def _as_if_unbounded(view: View, offsets: Array, values: Array, fit: Array) -> tuple[Array, Array]:
+    """The values less a fitted round bowl, and the fit.
+
+    A bound turns only one point of a pair. That point lies nearer, so on any bowl it is lower, and
+    would draw the centre to the bound.
+    """
+    turned = jax.vmap(view.space.bounded, (None, 0))(view.centre, offsets)
+    squares = jnp.sum((turned / view.space.scale) ** 2, 1)
+    spread, rise = ((a - a.mean()).reshape(2, -1).sum(0) for a in (squares, values))
+    fit = 0.98 * fit + jnp.stack([dot(spread, rise), dot(spread, spread)])
+    return values - jnp.maximum(divide(fit[0], fit[1]), 0) * squares, fit
