@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
                 str(sol.status),
             ]
         )
-        report.draw_history(left, sol, name)
+        rbo.plot.convergence({name: sol}, ax=left).set_xscale("log")
     report.print_table(
         "Domain adaptation, 100 steps",
         ["method", "fall of the cost", "target accuracy", "status"],

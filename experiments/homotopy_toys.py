@@ -88,18 +88,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     jax.config.update("jax_enable_x64", True)
     (figure, panels), rows = report.panels(3, rows=2), []
     for panel, (name, toy) in zip(panels, toys(jax.random.key(options.seed)).items(), strict=False):
-        x, y = np.meshgrid(np.linspace(*toy.window[:2], 200), np.linspace(*toy.window[2:], 200))
-        heights = jnp.vectorize(toy.fn, signature="(2)->()")(np.stack([x, y], -1))
-        panel.contour(x, y, np.log1p(heights - heights.min()), 12, colors="0.8", linewidths=0.6)
-        for label, tx in toy.solvers.items():
-            points = np.vstack(
-                [toy.start, path(toy.fn, jnp.array(toy.start, float), toy.steps, tx)]
-            )
-            panel.plot(points[:, 0], points[:, 1], "-o", markevery=[-1], linewidth=1, label=label)
-            rows.append([name, label, points[-1].round(6), f"{toy.fn(jnp.array(points[-1])):.6g}"])
-        panel.set(title=name, xlim=toy.window[:2], ylim=toy.window[2:])
-        panel.grid(False)
-        panel.legend(fontsize=8)
+        start = jnp.array(toy.start, float)
+        paths = {
+            k: np.vstack([start, path(toy.fn, start, toy.steps, tx)])
+            for k, tx in toy.solvers.items()
+        }
+        rbo.plot.path(toy.fn, paths, window=toy.window, ax=panel).set(title=name)
+        rows += [
+            [name, k, p[-1].round(6), f"{toy.fn(jnp.array(p[-1])):.6g}"] for k, p in paths.items()
+        ]
     panels[-1].remove()
     report.print_table("The last iterates", ["function", "method", "point", "value"], rows)
     report.save(figure, options.figure)

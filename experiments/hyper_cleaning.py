@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             [name, f"{scores[name]:.3f}", f"{roc_auc_score(wrong, -sol.x):.3f}", str(sol.status)]
         )
         if steps > 10:
-            report.draw_history(left, sol, name)
+            rbo.plot.convergence({name: sol}, ax=left).set_xscale("log")
     report.print_table(
         "Hyper-cleaning", ["method", "test accuracy", "AUC for wrong labels", "status"], rows
     )

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         sol = rbo.solve(problem, bases, core, data, solver=solver, max_steps=steps, history=True)
         weights[name] = adapted(sol.x, sol.y, frozen)
         statuses.append(str(sol.status))
-        report.draw_history(left, sol, name)
+        rbo.plot.convergence({name: sol}, ax=left).set_xscale("log")
     scores = {name: digits.accuracy(w, test) for name, w in weights.items()}
     rows = [
         [name, f"{scores[name]:.3f}", status] for name, status in zip(scores, statuses, strict=True)

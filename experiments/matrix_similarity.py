@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 import optax
 from matplotlib.axes import Axes
 
@@ -64,13 +63,10 @@ def compare(
 
 
 def draw(panel: Axes, outcomes: dict[str, Outcome], title: str) -> None:
-    for name, (solution, _, _) in outcomes.items():
-        assert solution.history is not None
-        rows = slice(int(solution.steps) + 1)
-        calls = np.sum(solution.history.counts, axis=0)[rows]
-        panel.loglog(calls, solution.history.grad_norm[rows], label=name, c=report.COLOURS[name])
-    panel.set(title=title, xlabel="oracle calls", ylabel="hypergradient norm")
-    panel.legend(frameon=False)
+    runs = {name: outcome[0] for name, outcome in outcomes.items()}
+    rbo.plot.convergence(runs, "grad_norm", against="calls", ax=panel).set(
+        title=title, xscale="log"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

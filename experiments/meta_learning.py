@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     )
     figure, (panel,) = report.panels(1)
     for name, sol in runs.items():
-        report.draw_history(panel, sol, name)
+        rbo.plot.convergence({name: sol}, ax=panel).set_xscale("log")
     panel.set(title="Meta-learning", ylabel="query loss", yscale="log")
     report.save(figure, options.figure)
     return scores

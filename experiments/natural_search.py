@@ -1,5 +1,6 @@
 """Evolution strategies on quadratics: which side of the structure suits which problem."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,12 @@ def quadratics(size: int, seed: int) -> dict[str, tuple[Callable[..., Any], tupl
     }
 
 
+def _outcome(runs: rbo.Solution) -> str:
+    if runs.converged.all():
+        return f"{np.median(runs.counts.evaluations):,.0f}"
+    return f"stops at {np.median(runs.value):.0e}"
+
+
 def main(argv: Sequence[str] | None = None) -> list[list[str]]:
     parser = report.parser_for(__doc__, "natural_search.png")
     parser.add_argument("--size", type=report.count, default=40, help="the unknowns")
@@ -36,22 +43,22 @@ def main(argv: Sequence[str] | None = None) -> list[list[str]]:
         "Heisenberg(4, 4)": rbo.structured_nes(Heisenberg(4, 4)),
         "xNES": rbo.xnes(),
     }
+    keys = jax.random.split(jax.random.key(0), 3)
     figure, panels = report.panels(2, rows=2)
     rows, start, budget = [], np.ones(options.size), 5000 * options.size
     for panel, (title, (fn, args)) in zip(panels, quadratics(options.size, 0).items(), strict=True):
-        rows.append([title])
-        for label, solver in solvers.items():
-            sol = rbo.search(
-                fn, start, args, solver=solver, budget=budget, target=TARGET, history=True
-            )
-            assert sol.history is not None
-            panel.loglog(sol.history.counts[0][1:], sol.history.value[1:], label=label)
-            rows[-1].append(
-                f"{sol.counts.evaluations:,}" if sol.converged else f"stops at {sol.value:.0e}"
-            )
-        panel.set(title=title, xlabel="evaluations", ylabel="best value")
-        panel.legend(frameon=False, loc="lower left")
-    report.print_table(f"Evaluations to {TARGET}, of at most {budget:,}", ["", *solvers], rows)
+        run = functools.partial(
+            rbo.search, fn, start, args, budget=budget, target=TARGET, history=True
+        )
+        sweeps = {
+            label: rbo.sweep(functools.partial(run, solver=solver), key=keys).results
+            for label, solver in solvers.items()
+        }
+        rbo.plot.convergence(sweeps, against="calls", ax=panel).set(title=title, xscale="log")
+        rows.append([title, *map(_outcome, sweeps.values())])
+    report.print_table(
+        f"Median evaluations to {TARGET}, of at most {budget:,}", ["", *solvers], rows
+    )
     report.save(figure, options.figure)
     return rows
 

@@ -7,18 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 import jax
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-
-import jaxopt_rbo as rbo
-
-COLOURS = {
-    "default": "#0072B2",
-    "AdaRHD-CG": "#009E73",
-    "AdaRHD-GD": "#E69F00",
-    "RHGD": "#D55E00",
-}
 
 Result = TypeVar("Result")
 
@@ -68,13 +58,6 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
     print(f"\n{title}")
     for row in cells:
         print("  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip())
-
-
-def draw_history(panel: Axes, solution: rbo.Solution, label: str, field: str = "value") -> None:
-    rows = getattr(solution.history, field)[: int(solution.steps) + 1]
-    panel.plot(np.arange(1, len(rows) + 1), rows, label=label)
-    panel.set(xlabel="outer step", xscale="log")
-    panel.legend(loc="lower left", framealpha=0.6, edgecolor="none")
 
 
 def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:

@@ -12,14 +12,24 @@ from experiments import landscapes, report
 TARGET, FIRST_SEED = 1e-3, 1000
 
 
-def run(name: str, size: int, seed: int, bounded: bool = False, **options: Any) -> rbo.Solution:
-    start, args, half = landscapes.rugged_instance(name, size, seed)
-    options |= {"scale": half / 2, "budget": 1000 * size, "key": jax.random.key(seed)}
-    bounds = (-half, half) if bounded else None
-    return rbo.search(landscapes.placed, start, args, bounds=bounds, target=TARGET, **options)
+def run(name: str, size: int, seeds: range, bounded: bool = False, **options: Any) -> rbo.Solution:
+    """A batch of solutions, one for the instance of each seed."""
+    cases = [landscapes.rugged_instance(name, size, seed) for seed in seeds]
+    (fn, half), rows = (
+        landscapes.RUGGED[name],
+        [(start, *args[1:], seed) for (start, args, _), seed in zip(cases, seeds, strict=True)],
+    )
+    options |= {"scale": half / 2, "budget": 1000 * size, "target": TARGET}
+
+    def search(case: tuple[Any, ...]) -> rbo.Solution:
+        start, *data, seed = case
+        bounds, key = (-half, half) if bounded else None, jax.random.key(seed)
+        return rbo.search(landscapes.placed, start, (fn, *data), bounds=bounds, key=key, **options)
+
+    return rbo.sweep(search, case=tuple(map(np.stack, zip(*rows, strict=True)))).results
 
 
-def summary(values: Sequence[float], evaluations: Sequence[int]) -> str:
+def summary(values: Any, evaluations: Any) -> str:
     """The successes, with their median evaluations; or the median value if there are none."""
     solved = np.less_equal(values, TARGET)
     if not solved.any():
@@ -43,22 +53,15 @@ def main(argv: Sequence[str] | None = None) -> list[list[str]]:
     (figure, panels), rows = report.panels(3), []
     for panel, name in zip(panels, landscapes.RUGGED, strict=True):
         for size in options.sizes:
-            rows.append([name, str(size)])
-            for label, method in methods.items():
-                runs = [
-                    run(name, size, FIRST_SEED + seed, history=True, **method)
-                    for seed in range(options.seeds)
-                ]
-                rows[-1].append(
-                    summary([float(s.value) for s in runs], [s.counts[0] for s in runs])
-                )
-                if size == options.sizes[-1]:
-                    curve = np.median([sol.history.value for sol in runs if sol.history], 0)
-                    panel.semilogy(
-                        np.linspace(0, 1000, len(curve)), curve.clip(TARGET), label=label
-                    )
-        panel.set(title=f"{name}, d = {size}", xlabel="evaluations / d", ylabel="median best value")
-        panel.legend(frameon=False)
+            seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
+            runs = {
+                k: run(name, size, seeds, history=True, **method) for k, method in methods.items()
+            }
+            rows.append(
+                [name, str(size), *(summary(s.value, s.counts.evaluations) for s in runs.values())]
+            )
+        rbo.plot.convergence(runs, against="calls", ax=panel).set(title=f"{name}, d = {size}")
+        panel.set_ylim(bottom=TARGET / 3)
     report.print_table(f"Runs that reach {TARGET}", ["function", "d", *methods], rows)
     report.save(figure, options.figure)
     return rows

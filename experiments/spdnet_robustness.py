@@ -5,16 +5,14 @@ its features to a training set (Shi, Xiao and Jiang, arXiv:2504.06042). The defa
 Vowels (Kudo, Toyama and Shimbo 1999, CC BY 4.0).
 """
 
-import sys
+import itertools
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from matplotlib.axes import Axes
@@ -25,7 +23,7 @@ from experiments.spd_data import Dataset, Samples
 
 RIDGE = 0.05
 
-METHODS = {
+METHODS: dict[str, Callable[..., Any]] = {
     "AdaRHD-CG": rbo.adarhd,
     "AdaRHD-GD": lambda rate: rbo.adarhd(rate, "gd"),
     "RHGD": rbo.rhgd,
@@ -50,52 +48,10 @@ def lower(net: rbo.nn.SPDNet, head: Array, train: Samples, _: Samples) -> Array:
 PROBLEM = rbo.Bilevel(upper, lower)
 
 
-class Outcome(NamedTuple):
-    status: rbo.Status
-    own_accuracy: float
-    """On the validation set, with the classifier that the method's own lower steps last gave."""
-    validation_accuracy: float
-    """With the classifier that `rbo.solve` returns, which solves the lower problem."""
-    test_accuracy: float
-    seconds: float
-
-
-Results = dict[tuple[str, float | None], list[Outcome]]
-
-
 def default_sizes(n: int) -> list[int]:
     """12 -> 10 -> 8 -> 5 for Japanese Vowels, and the paper's 400 -> 100 -> 20 -> 5."""
     third = min(20, round(2 * n / 3))
     return [min(100, round(5 * n / 6)), third, min(5, third)]
-
-
-def train(
-    data: Dataset,
-    solver: optax.GradientTransformationExtraArgs | None,
-    seed: int,
-    max_steps: int,
-    sizes: Sequence[int] | None = None,
-) -> Outcome:
-    n, (net_key, head_key) = data.samples.matrices.shape[-1], jax.random.split(jax.random.key(seed))
-    splits = [Samples(c.astype(np.float32), y) for c, y in data.split(seed)]
-    net = rbo.nn.SPDNet([n, *(sizes or default_sizes(n))], key=net_key, dtype=jnp.float32)
-    head = jax.random.normal(head_key, (net.out_features, data.classes), jnp.float32)
-    sol, seconds = report.timed(
-        lambda: rbo.solve(
-            PROBLEM,
-            net,
-            head,
-            tuple(splits[:2]),
-            solver=solver,
-            max_steps=max_steps,
-            has_aux=True,
-            history=True,
-        )
-    )
-    assert sol.history is not None
-    test = eqx.filter_jit(_fit)(sol.x, sol.y, splits[2])[1]
-    own = sol.history.aux[sol.steps]
-    return Outcome(rbo.Status(int(sol.status)), float(own), float(sol.aux), float(test), seconds)
 
 
 def sweep(
@@ -105,47 +61,56 @@ def sweep(
     seeds: int,
     max_steps: int,
     sizes: Sequence[int] | None = None,
-) -> Results:
-    """Train with the default solver and with each method at each rate, and print a table."""
-    solvers: dict[tuple[str, float | None], optax.GradientTransformationExtraArgs | None]
-    solvers = {("default", None): None}
-    solvers |= {(name, rate): METHODS[name](rate) for name in methods for rate in rates}
-    results: Results = {}
-    for label, solver in solvers.items():
-        print(f"\rTraining {len(results) + 1} of {len(solvers)}", end="", file=sys.stderr)
-        results[label] = [train(data, solver, seed, max_steps, sizes) for seed in range(seeds)]
-    print(file=sys.stderr)
+) -> rbo.Sweep:
+    """Train with each method at each rate, and print a table. "default" has no use for a rate."""
+    n = data.samples.matrices.shape[-1]
+    splits = jax.tree.map(lambda *parts: jnp.stack(parts), *map(data.split, range(seeds)))
+
+    def train(method: str, step_size: Array, seed: Array) -> dict[str, Any]:
+        sets = [Samples(c[seed].astype(jnp.float32), y[seed]) for c, y in splits]
+        net_key, head_key = jax.random.split(jax.random.key(seed))
+        net = rbo.nn.SPDNet([n, *(sizes or default_sizes(n))], key=net_key, dtype=jnp.float32)
+        head = jax.random.normal(head_key, (net.out_features, data.classes), jnp.float32)
+        solver = None if method == "default" else METHODS[method](step_size)
+        sol = rbo.solve(
+            PROBLEM,
+            net,
+            head,
+            tuple(sets[:2]),
+            solver=solver,
+            max_steps=max_steps,
+            has_aux=True,
+            history=True,
+        )
+        assert sol.history is not None
+        own, test = sol.history.aux[sol.steps], _fit(sol.x, sol.y, sets[2])[1]
+        return {"sol": sol.replace(history=None), "own": own, "validation": sol.aux, "test": test}
+
+    grid = rbo.sweep(
+        train,
+        method=list(methods),
+        step_size=list(map(float, rates)),
+        seed=range(seeds),
+        progress=True,
+    )
     rows = []
-    for (name, rate), outcomes in results.items():
-        statuses = ", ".join(sorted({str(outcome.status) for outcome in outcomes}))
-        own, validation, test, _ = np.mean([outcome[1:] for outcome in outcomes], axis=0)
-        scores = (f"{accuracy:.3f}" for accuracy in (own, validation, test))
-        rows.append([name, "-" if rate is None else f"{rate:g}", *scores, statuses])
+    for method, rate in itertools.product(methods, rates):
+        results = grid.select(method=method, step_size=rate).results
+        statuses = ", ".join(sorted({rbo.Status(code).name for code in results["sol"].status_code}))
+        scores = (f"{results[name].mean():.3f}" for name in ("own", "validation", "test"))
+        rows.append([method, "-" if method == "default" else f"{rate:g}", *scores, statuses])
     report.print_table(
         f"SPDNet accuracy after at most {max_steps} steps, mean of {seeds} seed(s)\n"
         "(own: with the method's last classifier; otherwise with the lower solution it returns)",
         ["solver", "step", "own validation", "validation", "test", "status"],
         rows,
     )
-    return results
+    return grid
 
 
-def draw(panel: Axes, results: Results) -> None:
-    accuracy = {label: [o.own_accuracy for o in outcomes] for label, outcomes in results.items()}
-    for name in dict.fromkeys(name for name, _ in results):
-        colour = report.COLOURS[name]
-        rates = sorted(rate for other, rate in results if other == name and rate is not None)
-        if not rates:
-            mean = float(np.mean(accuracy[name, None]))
-            panel.axhline(mean, c=colour, ls="--", label="default (has no step size)")
-            continue
-        scores = np.array([accuracy[name, rate] for rate in rates])
-        panel.semilogx(rates, scores.mean(1), "o-", c=colour, label=name)
-        panel.fill_between(rates, scores.min(1), scores.max(1), color=colour, alpha=0.15, lw=0)
-        panel.set_xticks(rates, [f"{rate:g}" for rate in rates])
-    panel.set(title="SPD network", xlabel="initial step size", ylabel="validation accuracy")
-    panel.set_ylim(0, 1.03)
-    panel.legend(frameon=False, loc="lower left")
+def draw(panel: Axes, grid: rbo.Sweep) -> None:
+    rbo.plot.robustness(grid, by="own", ax=panel)
+    panel.set(title="SPD network: validation accuracy")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -166,9 +131,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if sizes != sorted(sizes, reverse=True):
         parser.error(f"--sizes cannot grow, and the matrices are {sizes[0]} x {sizes[0]}")
 
-    results = sweep(
-        data, options.methods, options.rates, options.seeds, options.max_steps, options.sizes
-    )
+    rest = options.seeds, options.max_steps, options.sizes
+    sweep(data, ["default"], [1], *rest)
+    results = sweep(data, options.methods, options.rates, *rest)
     figure, (panel,) = report.panels(1)
     draw(panel, results)
     report.save(figure, options.figure)

@@ -1,6 +1,6 @@
 """Optimisation with geometry in JAX: Riemannian bilevel solvers on a core of manifolds."""
 
-from jaxopt_rbo import homotopy, linalg, natural, nn, parts
+from jaxopt_rbo import homotopy, linalg, natural, nn, parts, plot
 from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve
 from jaxopt_rbo.bilevel.assembly import adaptive_soba, double_loop, hypergradient_link
 from jaxopt_rbo.bilevel.fixed_step_presets import rf2sa, rhgd, riebo, riesbo, rshgd
@@ -59,6 +59,8 @@ from jaxopt_rbo.natural.evolution import structured_nes, xnes
 from jaxopt_rbo.natural.networks import kronecker_ngd
 from jaxopt_rbo.natural.newton import structured_newton
 from jaxopt_rbo.searches import ask_tell, search
+from jaxopt_rbo.sweeps.grid import sweep
+from jaxopt_rbo.sweeps.result import Sweep
 
 __all__ = [
     "SPD",
@@ -94,6 +96,7 @@ __all__ = [
     "Sphere",
     "Status",
     "Stiefel",
+    "Sweep",
     "adanorm",
     "adaptive_soba",
     "adarhd",
@@ -123,6 +126,7 @@ __all__ = [
     "nn",
     "outer_objective",
     "parts",
+    "plot",
     "rf2sa",
     "rhgd",
     "riebo",
@@ -135,6 +139,7 @@ __all__ = [
     "solve",
     "structured_nes",
     "structured_newton",
+    "sweep",
     "trust_region",
     "xnes",
     "zo_slgh",

@@ -50,6 +50,7 @@ def minimize(
     batches: PyTree = None,
     has_aux: bool = False,
     history: bool = False,
+    progress: bool = False,
     unroll: bool = False,
 ) -> Solution:
     """Minimise `fn(x, *args)` over a manifold.
@@ -76,6 +77,7 @@ def minimize(
             solvers with a line search or a trust region take all.
         has_aux: whether `fn` returns a pair `(value, aux)`.
         history: whether to record every step in `sol.history`.
+        progress: whether to show a bar.
         unroll: differentiate the steps themselves, which gives derivatives in the start and in the
             solver's settings, converged or not. It needs `max_steps` and a solver with a step rule.
 
@@ -95,7 +97,7 @@ def minimize(
     if unroll and max_steps is None:
         raise TypeError("unroll=True needs max_steps, the number of steps to differentiate.")
     max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
-    limits = _limits(tol, max_steps)
+    limits = _limits(tol, max_steps, progress)
     shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
     solution = run_method(
         fn, x0, as_args(args), manifold, batches, method, limits, has_aux, *shapes
@@ -117,6 +119,7 @@ def solve(
     batches: PyTree = None,
     has_aux: bool = False,
     history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Solve a bilevel problem.
 
@@ -140,6 +143,7 @@ def solve(
             then the means of `fn(x, y, batch, *args)`.
         has_aux: whether `upper` returns a pair `(value, aux)`.
         history: whether to record every step in `sol.history`.
+        progress: whether to show a bar.
 
     Raises:
         ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
@@ -151,7 +155,7 @@ def solve(
     method = _method_of(solver)
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     max_steps = method.default_max_steps if max_steps is None else max_steps
-    limits, rows = _limits(tol, max_steps), as_length(max_steps, history, "history")
+    limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
     solution = run_solver(
         problem, x0, y0, as_args(args), sources, key, method, limits, has_aux, rows
     )
@@ -172,6 +176,7 @@ def minimax(
     max_steps: int = 2000,
     has_aux: bool = False,
     history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Minimise over x the maximum over y of `fn(x, y, *args)`, with first derivatives only.
 
@@ -180,7 +185,7 @@ def minimax(
     the result and its derivatives are as for `solve`.
     """
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
-    limits, rows = _limits(tol, max_steps), as_length(max_steps, history, "history")
+    limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
     manifolds = x_manifold, y_manifold
     solution = run_minimax(fn, x0, y0, as_args(args), manifolds, limits, has_aux, rows)
     require_start(solution.status_code, (x0, x_manifold, "x0"), (y0, y_manifold, "y0"))
@@ -201,6 +206,7 @@ def infer(
     key: Array | None = None,
     batches: PyTree = None,
     history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Fit a Gaussian, or a mixture, to an unnormalised density by maximising the ELBO.
 
@@ -225,6 +231,7 @@ def infer(
         batches: as for `minimize`. The log density is then the mean of
             `log_density(x, batch, *args)`, so scale a batch's likelihood up to all the data.
         history: whether to record every step in `sol.history`.
+        progress: whether to show a bar.
     """
     check_structure(structure, optional=True)
     x0, sources = as_point(x0, "x0"), as_batches(batches, key)
@@ -233,7 +240,7 @@ def infer(
     if (samples := int(as_count(samples, "samples", least=2))) % 2:
         raise ValueError(f"samples must be even, since they come in pairs; got {samples}.")
     max_steps = _INFER_STEPS if max_steps is None else max_steps
-    limits, rows = _limits(tol, max_steps), as_length(max_steps, history, "history")
+    limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
     settings = Settings(
         structure, components, samples, as_setting(scale, "scale"), limits, as_key(key)
     )
@@ -303,6 +310,6 @@ def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
     return Stepping(bare_rule(solver, "solver")), manifold
 
 
-def _limits(tol: ArrayLike | None, max_steps: int) -> Limits:
+def _limits(tol: ArrayLike | None, max_steps: int, progress: bool) -> Limits:
     tol = None if tol is None else as_setting(tol, "tol", zero_allowed=True)
-    return Limits(tol, as_count(max_steps, "max_steps"))
+    return Limits(tol, as_count(max_steps, "max_steps"), bool(progress))

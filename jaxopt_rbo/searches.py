@@ -40,6 +40,7 @@ def search(
     batches: PyTree = None,
     has_aux: bool = False,
     history: bool = False,
+    progress: bool = False,
 ) -> Solution:
     """Minimise `fn(x, *args)` from its values alone, and return the best point seen.
 
@@ -65,6 +66,7 @@ def search(
             last centre.
         has_aux: whether `fn` returns a pair `(value, aux)`.
         history: whether to record the best value after every batch of points in `sol.history`.
+        progress: whether to show a bar.
 
     Raises:
         ValueError: if a concrete start is off its manifold or outside the bounds.
@@ -76,7 +78,11 @@ def search(
     population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
     rows = as_length(request.budget, history, "history", "budget")
     rows = None if rows is None else (rows - 1) // population
-    solution = run_search(fn, as_args(args), request, sources, has_aux, rows)
+    try:
+        solution = run_search(fn, as_args(args), request, sources, has_aux, rows, bool(progress))
+    except jax.errors.JAXTypeError as error:
+        error.add_note("For a function that JAX cannot trace, use rbo.ask_tell.")
+        raise
     require_start(solution.status_code, (request.x0, request.manifold, "x0"))
     return solution
 
@@ -125,12 +131,14 @@ def _request(
     if not size:
         raise ValueError(f"x0 holds no numbers to optimise: got {x0!r}.")
     manifold = strategy.manifold if manifold is None else manifold
+    if bounds is not None:
+        bounds, x0 = as_bounds(bounds, x0, Layout.of(x0, manifold, "x0"))
     usual = min(_EVALUATIONS_PER_UNKNOWN * max(size, 5), MAX_COUNT)
     return Request(
         x0,
         manifold,
         as_scales(strategy.scale if scale is None else scale, x0),
-        as_bounds(bounds, x0, manifold),
+        bounds,
         strategy,
         as_count(usual if budget is None else budget, "budget", least=1),
         None if target is None else _as_target(target, jnp.result_type(*variables_of(x0))),

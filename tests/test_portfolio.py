@@ -12,10 +12,7 @@ from experiments import global_geometry, landscapes, rugged_search
 
 @pytest.mark.parametrize("name", landscapes.RUGGED)
 def test_rugged_functions_are_solved_in_their_box(name):
-    assert (
-        sum(rugged_search.run(name, 10, 500 + seed, bounded=True).converged for seed in range(10))
-        >= 9
-    )
+    assert rugged_search.run(name, 10, range(500, 530), bounded=True).converged.mean() >= 0.9
 
 
 def test_an_ellipsoid_of_condition_a_million_is_always_solved(dtype):
@@ -62,3 +59,8 @@ def test_the_outer_objective_has_the_hypergradient_and_is_nan_without_a_lower_mi
     fn = rbo.outer_objective(rbo.Bilevel(lambda x, y: y, lambda x, y: jnp.exp(y) - x * y), 0.0)
     assert_allclose(jax.value_and_grad(fn)(4.0), [np.log(4), 0.25], rtol=1e-7)
     assert np.isnan(fn(-1.0))
+
+
+def test_the_outer_objective_leaves_a_lower_maximum():
+    fn = rbo.outer_objective(rbo.Bilevel(lambda x, y: y**2, lambda x, y: (y**2 - x) ** 2), 0.0)
+    assert_allclose(fn(2.0), 2)

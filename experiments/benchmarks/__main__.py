@@ -26,6 +26,7 @@ NAMES = [
     "training",
     "search",
     "bbob",
+    "sweep",
 ]
 
 

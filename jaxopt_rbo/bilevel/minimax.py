@@ -62,7 +62,9 @@ def run_minimax(
         status = jnp.where(oracles.y_layout.contains(y), outer.report.status, Status.INVALID_START)
         report = outer.report._replace(status=status.astype(jnp.int32), counts=Counts.zero())
         tick = functools.partial(_tick, oracles, limits.as_type(oracles.dtype))
-        end, history = driver.run(tick, _Nested(report, outer, y, report.value), history_steps)
+        end, history = driver.run(
+            tick, _Nested(report, outer, y, report.value), history_steps, limits.bar
+        )
         solution = Solution.of(end.report, end.outer.x.point, history)
         return solution.replace(y=end.y, lower_grad_norm=end.lower_norm)
 

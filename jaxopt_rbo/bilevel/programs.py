@@ -43,7 +43,7 @@ def run_solver(
         memory = method.init((x0, y0)).memory
         start = method.begin(oracles, variables_of(x0), variables_of(y0), memory)
         tick = functools.partial(method.tick, oracles, limits.as_type(oracles.dtype))
-        end, history = driver.run(tick, start, history_steps)
+        end, history = driver.run(tick, start, history_steps, limits.bar)
         estimate, spent = end.estimate, end.report.status == Status.MAX_STEPS
         checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
         return Solution.of(end.report, end.x.point, history).replace(

@@ -11,11 +11,13 @@ from jaxopt_rbo.bilevel.problem import Bilevel, check_problem
 from jaxopt_rbo.descent.headings import QuasiNewton
 from jaxopt_rbo.descent.minimize import run_method
 from jaxopt_rbo.descent.searching import Searching
+from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.linalg.dense import noise
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_count
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.loop.tracing import check_output
-from jaxopt_rbo.manifolds.layout import as_point
+from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 
 
 class _Reduced(eqx.Module):
@@ -40,7 +42,7 @@ def outer_objective(problem: Bilevel, y0: PyTree, *, max_steps: int = 1000) -> A
     """`F(x, *args) = upper(x, y*(x), *args)`, for `rbo.search` or for `rbo.slgh`.
 
     Homotopy on F can leave a stationary point where the bilevel solvers stay. Each call solves the
-    lower problem by L-BFGS from y0. F is NaN where that fails, and it is differentiable.
+    lower problem by L-BFGS from near y0. F is NaN where that fails, and it is differentiable.
 
     Args:
         problem: the two objectives. Give its `x_manifold` to the call that minimises F.
@@ -48,4 +50,19 @@ def outer_objective(problem: Bilevel, y0: PyTree, *, max_steps: int = 1000) -> A
         max_steps: the cap on the steps of each.
     """
     check_problem(problem)
-    return _Reduced(problem, as_point(y0, "y0"), as_count(max_steps, "max_steps", least=1))
+    y0 = as_point(y0, "y0")
+    layout = Layout.of(y0, problem.y_manifold, "y0")
+    layout.require(variables_of(y0))
+    # A symmetric start can be a saddle for every x, and L-BFGS would stay there.
+    chart = layout.chart(variables_of(y0))
+    units = Precision.of(chart.dtype).units(chart.extent())
+    start = layout.rebuild(
+        chart.move(
+            chart.project(
+                0.01
+                * jnp.where(jnp.any(chart.extent() != 0), units, 1)
+                * noise(units.size, chart.dtype)
+            )
+        )
+    )
+    return _Reduced(problem, start, as_count(max_steps, "max_steps", least=1))

@@ -38,3 +38,8 @@ class Box(NamedTuple):
         low, high, margin = self
         y = jnp.where(x < low + margin, low - margin + 2 * jnp.sqrt(margin * (x - low)), x)
         return jnp.where(x > high - margin, high + margin - 2 * jnp.sqrt(margin * (high - x)), y)
+
+    def clear(self, y: Array, distance: Array) -> Array:
+        """The nearest point that is this far inside, or else the middle."""
+        distance = jnp.minimum(distance, (self.high - self.low) / 2)
+        return jnp.clip(self.inward(y), self.low + distance, self.high - distance)

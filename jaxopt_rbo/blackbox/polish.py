@@ -148,8 +148,7 @@ class Polish(Strategy):
 
 
 def _spacing(view: View) -> Array:
-    units = divide(jnp.abs(view.centre.extent()), view.space.stretch) + view.space.scale
-    return view.precision.eps ** (1 / 3) / 20 * units
+    return view.precision.eps ** (1 / 3) / 20 * divide(view.units, view.space.stretch)
 
 
 def _vertex(sizes: Array, values: Array, best: Array) -> Array:

@@ -1,6 +1,6 @@
 """A search from start to finish: its budget, its best point, and ask and tell."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.space import Bounds, Space
@@ -140,6 +139,7 @@ def run_search(
     batches: Batches | None,
     has_aux: bool,
     history_steps: int | None,
+    progress: bool,
 ) -> Solution:
     objective = Objective(fn, request.x0, request.manifold, args, has_aux, batches)
 
@@ -159,7 +159,8 @@ def run_search(
             return run._replace(report=run.report._replace(value=typical), best=centre)
 
         start = rules.begin(*objective.at_step(jnp.int32(0))(variables_of(request.x0)))
-        end, history = driver.run(tick, start, history_steps)
+        bar = (request.budget - 1) // rules.population if progress else None
+        end, history = driver.run(tick, start, history_steps, bar)
         return rules.solution(end.report, end.best, history)
 
     return without_derivatives(
@@ -185,9 +186,10 @@ class Search(eqx.Module):
             raise RuntimeError("The search is done, and more points could exceed its budget.")
         return self._rules.space.layout.rebuild(self._points)
 
-    def tell(self, values: ArrayLike) -> "Search":
+    def tell(self, values: Any) -> "Search":
         """A new search, which knows the values of the points from `ask`. Use NaN for a failure."""
         dtype = jnp.result_type(*variables_of(self._request.x0))
+        values = list(values) if isinstance(values, Iterator) else values
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
         values = jnp.asarray(values, dtype) if traced else np.asarray(values, dtype)
         count = 1 if self._rules is None else self._rules.population

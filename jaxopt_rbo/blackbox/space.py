@@ -14,9 +14,10 @@ from jaxopt_rbo.blackbox.box import Box
 from jaxopt_rbo.descent.flat_rule import is_curved
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+from jaxopt_rbo.manifolds.layout import Layout, is_number_list, variables_of
 
 Bounds = tuple[Leaves, Leaves]
+_PAIRS_HINT = "For a pair for each entry, pass np.transpose(pairs)."
 
 
 class Space(eqx.Module):
@@ -82,6 +83,12 @@ class Space(eqx.Module):
     def outward(self, x: Leaves) -> Leaves:
         return x if self.boxes is None else list(map(Box.outward, self.boxes, x))
 
+    def clearing(self, centre: Chart, distance: Array) -> Array:
+        """The offset to the nearest point that is this far from every bound."""
+        assert self.boxes is not None
+        points = map(Box.clear, self.boxes, centre.point, centre.parts(distance * self.stretch))
+        return divide(centre.flatten(map(jnp.subtract, points, centre.point)), self.stretch)
+
     def bounded(self, centre: Chart, offset: Array) -> Array:
         """What is left of an offset once the bounds have turned it."""
         point = centre.point
@@ -100,55 +107,63 @@ def as_scales(scale: PyTree, x0: PyTree) -> Leaves | None:
     return scales
 
 
-def as_bounds(bounds: Any, x0: PyTree, manifold: PyTree) -> Bounds | None:
-    if bounds is None:
-        return None
+def as_bounds(bounds: Any, x0: PyTree, layout: Layout) -> tuple[Bounds, PyTree]:
+    """The bounds; and the start, moved inside them if only rounding had put it outside."""
     if not (isinstance(bounds, Sequence | np.ndarray | Array) and len(bounds) == 2):
         raise TypeError(
-            "bounds must be one pair (low, high), each a number or shaped like x0. For a pair for "
-            "each entry, pass np.transpose(pairs)."
+            f"bounds must be one pair (low, high), each a number or shaped like x0. {_PAIRS_HINT}"
         )
     lows = _for_each_leaf(bounds[0], x0, "bounds[0]", -np.inf)
     highs = _for_each_leaf(bounds[1], x0, "bounds[1]", np.inf)
-    layout = Layout.of(x0, manifold, "x0")
-    rows = zip(layout.manifolds, layout.labels, variables_of(x0), lows, highs, strict=True)
-    for space, label, *arrays in rows:
-        if len(values := _concrete(arrays[1:])) < 2:
+    start: list[Any] = variables_of(x0)
+    for k, (manifold, label) in enumerate(zip(layout.manifolds, layout.labels, strict=True)):
+        low, high, x = lows[k], highs[k], start[k]
+        if len(_concrete([low, high])) < 2:
             continue
-        low, high = values
         if not np.all(low <= high):
             raise ValueError(
-                f"bounds is (low, high), but for {label} {low} is not below {high}. For a pair for "
-                "each entry, pass np.transpose(pairs)."
+                f"bounds is (low, high), but for {label} {low} is not below {high}. {_PAIRS_HINT}"
             )
-        if is_curved(space) and np.any(np.isfinite(low) | np.isfinite(high)):
-            raise ValueError(f"{label} is on {type(space).__name__}, so it cannot have bounds.")
-        for x in _concrete(arrays[:1]):
-            if np.any((x < low) | (x > high)):
-                raise ValueError(f"{label} = {x} lies outside the bounds {low} to {high}.")
-    return lows, highs
+        if is_curved(manifold) and np.any(np.isfinite(low) | np.isfinite(high)):
+            raise ValueError(f"{label} is on {type(manifold).__name__}, so it cannot have bounds.")
+        lows[k], highs[k] = _rounded_inward(low, high, x.dtype)
+        xp, x = (jnp, x) if isinstance(x, jax.core.Tracer) else (np, np.asarray(x))
+        outside = (x < low.astype(x.dtype)) | (x > high.astype(x.dtype))
+        if xp is np and outside.any():
+            raise ValueError(f"{label} = {x} lies outside the bounds {low} to {high}.")
+        start[k] = xp.where(outside, x, xp.clip(x, lows[k], highs[k]))
+    return (lows, highs), layout.rebuild(start)
 
 
-def _for_each_leaf(values: PyTree, x0: PyTree, name: str, default: float) -> Leaves:
+def _for_each_leaf(values: PyTree, x0: PyTree, name: str, default: float) -> list[Any]:
     """An array for each variable, from a pytree prefix in which None means the default."""
 
-    def spread(value: Any, part: PyTree) -> tuple[Array, ...]:
-        leaves = variables_of(part)
+    def spread(value: Any, part: PyTree) -> tuple[Any, ...]:
         value = default if value is None else value
-        return tuple(_for_leaf(value, leaf) for leaf in leaves)
+        return tuple(_for_leaf(value, leaf) for leaf in variables_of(part))
 
     try:
-        values = values if isinstance(values, int | float) else as_point(values, name)
-        return jax.tree.leaves(jax.tree.map(spread, values, x0, is_leaf=lambda node: node is None))
+        rows = jax.tree.map(spread, values, x0, is_leaf=lambda v: v is None or is_number_list(v))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a number, or be shaped like x0: {error}") from None
+        hint = f" {_PAIRS_HINT}" if name != "scale" else ""
+        raise ValueError(f"{name} must be a number, or be shaped like x0.{hint}") from error
+    return jax.tree.leaves(rows)
 
 
 def _for_leaf(value: Any, leaf: Array) -> Any:
-    if np.broadcast_shapes(np.shape(value), leaf.shape) != leaf.shape:
-        raise ValueError(f"got shape {np.shape(value)} for an array of shape {leaf.shape}.")
-    is_traced = isinstance(value, jax.core.Tracer)
-    return value.astype(leaf.dtype) if is_traced else np.asarray(value, leaf.dtype)
+    value = value if isinstance(value, jax.core.Tracer) else np.asarray(value, np.float64)
+    if np.broadcast_shapes(value.shape, leaf.shape) != leaf.shape:
+        raise ValueError(f"The shape {value.shape} does not fit {leaf.shape}.")
+    return value
+
+
+def _rounded_inward(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> tuple[Any, Any]:
+    """The widest bounds of this dtype that lie within these, if there are any."""
+    near_low, near_high = low.astype(dtype), high.astype(dtype)
+    new_low = np.where(near_low < low, np.nextafter(near_low, dtype.type(np.inf)), near_low)
+    new_high = np.where(near_high > high, np.nextafter(near_high, dtype.type(-np.inf)), near_high)
+    fits = new_low <= new_high
+    return np.where(fits, new_low, near_low), np.where(fits, new_high, near_high)
 
 
 def _concrete(arrays: Leaves) -> list[np.ndarray]:

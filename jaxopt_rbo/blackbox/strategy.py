@@ -56,9 +56,14 @@ class View(NamedTuple):
         space = dataclasses.replace(self.space, scale=width * self.space.scale)
         return self._replace(space=space, left=left)
 
+    @property
+    def units(self) -> Array:
+        """What each entry of a step is small beside. A wide first scale must not make it coarse."""
+        return jnp.abs(self.centre.extent()) + jnp.minimum(self.space.scale * self.space.stretch, 1)
+
     def reach(self, offsets: Array) -> Array:
-        """The largest entry of these offsets, beside that of the centre or the first scale."""
-        units = jnp.abs(self.centre.extent()) + self.space.scale * self.space.stretch
+        """The largest entry of these offsets, in `units`."""
+        units = self.units
         steps = jax.vmap(self.space.step, (None, 0))(self.centre, offsets)
         return jnp.max(jnp.abs(steps) / jnp.where(units > 0, units, 1))
 

@@ -43,6 +43,10 @@ class Watch(NamedTuple):
         idle = new.idle >= 120 + 60 * view.size // len(values)
         # Around a minimum the values draw together as the points do. At a cliff or a pole, not.
         level = spread <= precision.step * jnp.maximum(new.first_spread, jnp.abs(least))
+        # The result is the best point seen, so a verdict on a worse one says nothing of it.
+        level &= (
+            least - view.best <= precision.step * jnp.abs(least) + precision.eps * new.first_spread
+        )
         small = reach <= jnp.where(tied | idle, 3 * precision.step, precision.eps**0.8)
         status = first_status(
             (tied & ~finite.any(), Status.NON_FINITE),

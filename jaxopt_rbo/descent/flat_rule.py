@@ -95,7 +95,7 @@ def _rule_in(error: Exception) -> str:
 
 def module_of(tx: Any) -> Any:
     """The module whose bound methods make up this transformation, if any."""
-    return getattr(getattr(tx, "update", None), "__self__", None)
+    return getattr(getattr(tx, "update", None), "owner", None)
 
 
 def keeps_direction(rule: optax.GradientTransformation) -> bool:

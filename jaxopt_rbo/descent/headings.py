@@ -27,7 +27,7 @@ class Heading(eqx.Module):
 
     def memory_size(self, size: int) -> int:
         # A pair costs passes over the point, which a cheap objective of large size notices.
-        return 30 if size <= 256 else 10 if size <= 4096 else 5
+        return min(30, 3 * size + 2) if size <= 256 else 10 if size <= 4096 else 5
 
     def empty_metric(self, size: int, dtype: jnp.dtype) -> PyTree:
         """What the heading learns besides pairs, before any step."""

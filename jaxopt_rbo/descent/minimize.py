@@ -46,7 +46,7 @@ def run_method(
         start = method.begin(objective, variables_of(x0))
         tick = functools.partial(method.tick, objective, limits)
         if unrolled_steps is None:
-            end, history = driver.run(tick, start, history_steps)
+            end, history = driver.run(tick, start, history_steps, limits.bar)
         else:
             end, history = driver.unroll(tick, start, unrolled_steps, history_steps is not None)
         return Solution.of(end.report, end.x.point, history)

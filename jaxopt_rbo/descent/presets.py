@@ -18,8 +18,8 @@ def lbfgs(*, memory_size: int | None = None) -> optax.GradientTransformationExtr
     """Riemannian L-BFGS with a weak Wolfe search: the default of `rbo.minimize`.
 
     Args:
-        memory_size: the pairs kept; by default 30 for up to 256 unknowns, then 10, and 5 beyond
-            4,096.
+        memory_size: the pairs kept; by default `min(30, 3 p + 2)` for up to p = 256 unknowns, then
+            10, and 5 beyond 4,096.
     """
     if memory_size is not None:
         memory_size = int(as_count(memory_size, "memory_size", least=1))

@@ -16,7 +16,23 @@ from jaxopt_rbo.manifolds.layout import variables_of
 
 def as_transformation(rule: Any) -> optax.GradientTransformationExtraArgs:
     """A module's bound methods are pytrees, so a new setting neither recompiles nor stops vmap."""
-    return optax.GradientTransformationExtraArgs(rule.init, rule.update)
+    return optax.GradientTransformationExtraArgs(_Bound(rule, "init"), _Bound(rule, "update"))
+
+
+class _Bound(eqx.Module):
+    """A method that hashes by identity, as a function does, so that `jax.jit` can take it."""
+
+    owner: Any
+    name: str = eqx.field(static=True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.owner, self.name)(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
 
 
 class FixedStep(eqx.Module):

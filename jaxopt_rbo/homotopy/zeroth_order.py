@@ -125,6 +125,9 @@ class AveragedStage(Strategy):
         travel = (6.5 if view.space.boxes is None else 11) * view.size**0.22
         rate = travel / (pairs * length * (0.05 + done))
         step = -jnp.minimum(rate, 0.5 / pairs) * matmul(slopes, offsets[:pairs])
+        if view.space.boxes is not None:
+            # Near a bound both points of a pair land on one side, and say little.
+            step = jnp.where(steps == 0, view.space.clearing(view.centre, 1.5 * width), step)
         weight = jnp.where(done < _SETTLING, 1, 1 / ((done - _SETTLING) * length + 1))
         lag = (1 - weight) * (lag - step)
         status = first_status((done >= 1, Status.BUDGET_SPENT), otherwise=Status.RUNNING)

@@ -22,17 +22,18 @@ def when(condition: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
     def by_lane(carry: Carry) -> Carry:
         return jax.lax.cond(condition, fn, unchanged, carry)
 
-    return jax.lax.cond(_in_any_lane(condition), by_lane, unchanged, carry)
+    return jax.lax.cond(greatest_of_lanes(condition), by_lane, unchanged, carry)
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_lane(condition: Array) -> Array:
-    return condition
+def greatest_of_lanes(value: Array) -> Array:
+    """A scalar; under `vmap`, the greatest of all lanes, as one unbatched value."""
+    return value
 
 
-@_in_any_lane.def_vmap
-def _in_any_lane_batched(_size: int, _batched: Any, condition: Array) -> tuple[Array, bool]:
-    return _in_any_lane(jnp.any(condition)), False
+@greatest_of_lanes.def_vmap
+def _greatest_batched(_size: int, _batched: Any, value: Array) -> tuple[Array, bool]:
+    return greatest_of_lanes(jnp.max(value)), False
 
 
 def select(condition: Array, if_true: Carry, if_false: Carry) -> Carry:

@@ -1,5 +1,6 @@
 """The one loop that runs every solver."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
@@ -9,12 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxopt_rbo.loop.progress import announce
 from jaxopt_rbo.loop.solution import History, Report
 
 
 class Limits(NamedTuple):
     tol: Array | None
     max_steps: Array
+    progress: bool = False
+
+    @property
+    def bar(self) -> Array | None:
+        """The length of the progress bar, if there is one."""
+        return self.max_steps if self.progress else None
 
     def as_type(self, dtype: DTypeLike) -> "Limits":
         return self if self.tol is None else self._replace(tol=self.tol.astype(dtype))
@@ -29,13 +37,19 @@ State = TypeVar("State", bound=Reporting)
 
 
 def run(
-    tick: Callable[[State], State], state: State, history_steps: int | None = None
+    tick: Callable[[State], State],
+    state: State,
+    history_steps: int | None = None,
+    bar: Array | None = None,
 ) -> tuple[State, History | None]:
     """Tick until the state's status is no longer RUNNING.
 
     A tick need not be a step: it may be a rejected trial, or a certificate. With `history_steps`,
-    the solver's cap on steps, a `scan` records the report after each step.
+    the solver's cap on steps, a `scan` records the report after each step. With `bar`, a progress
+    bar of that length shows the steps.
     """
+    if bar is not None:
+        tick = functools.partial(_announced, tick, bar)
     if history_steps is None:
         return jax.lax.while_loop(lambda s: s.report.running, tick, state), None
 
@@ -68,6 +82,12 @@ def unroll(
 
     state, rows = jax.lax.scan(stretch, state, length=steps // length + 1)
     return state, jax.tree.map(lambda column: jnp.concatenate(column)[: steps + 1], rows)
+
+
+def _announced(tick: Callable[[State], State], bar: Array, state: State) -> State:
+    new = tick(state)
+    announce(state.report, new.report, bar)
+    return new
 
 
 def _row(report: Report) -> History:

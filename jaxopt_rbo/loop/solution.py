@@ -177,6 +177,19 @@ class Solution(eqx.Module):
             history,
         )
 
+    def __str__(self) -> str:
+        if isinstance(self.status_code, jax.core.Tracer):
+            return repr(self)
+        facts = {"value": self.value, "gradient norm": self.grad_norm, "steps": self.steps}
+        if self.distribution is not None:
+            facts = {"ELBO": self.value, "steps": self.steps}
+        elif isinstance(self.counts, SearchCounts):
+            del facts["gradient norm"]
+        facts |= {name.replace("_", " "): n for name, n in self.counts._asdict().items()}
+        verdict = self.message if self.status_code.ndim else f"{self.status}: {self.message}"
+        width = max(map(len, facts))
+        return "\n".join([verdict, *(f"  {k:{width}}  {_summary(v)}" for k, v in facts.items())])
+
     def replace(self, **fields: Any) -> Self:
         return dataclasses.replace(self, **fields)
 
@@ -199,3 +212,10 @@ class Solution(eqx.Module):
         codes, lanes = np.unique(self.status_code, return_counts=True)
         statuses = [Status(code) for code in codes]
         return "\n".join(f"{n} x {s}: {s.message}" for n, s in zip(lanes, statuses, strict=True))
+
+
+def _summary(values: Array) -> str:
+    """A number, or the range of a batch."""
+    array = np.asarray(values)
+    ends = np.unique([np.fmin.reduce(array, None), np.fmax.reduce(array, None)])
+    return " to ".join(f"{end:.7g}" if array.dtype.kind == "f" else f"{end:,}" for end in ends)

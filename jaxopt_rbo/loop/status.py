@@ -50,15 +50,17 @@ _MESSAGES = {
     Status.STALLED: (
         "The run stopped making progress. Lower the learning rate, if there is one; check that the "
         "objectives are smooth, their minimum is not on the edge of their domain, and the "
-        "estimator, if you chose one, is accurate enough."
+        "estimator, if you chose one, is accurate enough. For a search, try another scale."
     ),
     Status.DIVERGED: (
-        "The iterates ran away. Lower the learning rate, or check that the objective has a minimum."
+        "The iterates ran away. Lower the learning rate, if there is one; check the objective's "
+        "sign, and that it has a minimum (a log density, a finite mass)."
     ),
     Status.NON_FINITE: (
-        "An objective or a derivative is NaN or infinite. Check the data and the starting point."
+        "An objective or a derivative is NaN or infinite. Check the data and the starting point, "
+        "and that the objective is defined wherever steps or samples can go."
     ),
-    Status.INVALID_START: "A starting point is not finite, or not on its manifold.",
+    Status.INVALID_START: "A starting point is not finite, off its manifold, or out of bounds.",
     Status.LOWER_NOT_CONVERGED: (
         "The lower solve did not converge. Give it more steps, and check that the lower objective "
         "is smooth and has a minimum."

@@ -125,6 +125,9 @@ class StructuredNES(Strategy):
 
     def ask(self, memory: Mirrored, view: View, seed: Array) -> tuple[Array, Mirrored]:
         draws = _orthogonal_draws(seed, len(memory.draws), view.size, view.dtype)
+        # Points of one length could all tie on a round function, so the first batch varies it.
+        lengths = jnp.linspace(0.7, 1.3, len(draws), dtype=view.dtype)[:, None]
+        draws *= jnp.where(memory.shape.watch.first_spread > 0, 1, lengths)
         offsets = memory.shape.step_size * memory.shape.factor.apply_transposed(draws)
         return jnp.concatenate([offsets, -offsets]), memory._replace(draws=draws)
 
@@ -136,6 +139,11 @@ class StructuredNES(Strategy):
         plus, minus = jnp.split(by_rank(view.discouraged(offsets, values), table), 2)
         # The difference within a pair shows the slope along it, and the sum the curvature.
         slopes, bends = plus[:, 0] - minus[:, 0], (plus[:, 1] + minus[:, 1]) / 2
+        # At a centre of symmetry every pair ties, though it may be a maximum. Either side will do.
+        symmetric = jnp.allclose(*jnp.split(values, 2), rtol=100 * view.precision.eps, atol=0)
+        slopes = jnp.where(
+            symmetric & (shape.watch.first_spread == 0) & (jnp.ptp(values) > 0), plus[:, 0], slopes
+        )
         squared = float(np.sum(weights**2))
         # A step's mean square if its direction is new each time. Sets of pairs add up in phase.
         by_chance = squared - (1 - squared) / (count - 1) + max(1 / size - 2 / count, 0)

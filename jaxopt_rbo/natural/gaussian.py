@@ -99,6 +99,8 @@ class Gaussian(eqx.Module):
                 By default there is one for each unknown, which is exact but not of linear cost.
             seed: an integer that chooses their signs. Change it at each step.
         """
+        if not callable(hessian):
+            raise TypeError("hessian must be a function, such as lambda v: matrix @ v.")
         check_choice(form, "form", ("precision", "covariance"))
         check_choice(map, "map", ("polynomial", "expm"))
         move, step = natural_step(

@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.flat_rule import is_curved
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.objective import Objective, Traced
-from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import norm, row_dot
 from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
 from jaxopt_rbo.loop import driver
@@ -28,12 +28,14 @@ from jaxopt_rbo.natural.groups.dense import Square
 from jaxopt_rbo.natural.laplace import first_gaussian, is_resolved
 from jaxopt_rbo.natural.mixture import Components, Mixture
 from jaxopt_rbo.natural.pace import Pace, Trend
+from jaxopt_rbo.natural.recentring import recentre
 from jaxopt_rbo.natural.structures import Structure
 from jaxopt_rbo.natural.vectors import to_tree, to_vector
 
 _MOMENTUM = 0.7
 """For the mean, where a pattern leaves some of the conditioning undone."""
 _MAX_FAILURES, _CLEAN_STEPS = 60, 200
+_FIRST_RECENTRING = 256
 _LEAST_WEIGHT, _WEIGHTS_FROM = 1e-4, 100
 
 
@@ -51,6 +53,8 @@ class _Run(NamedTuple):
     q: Components
     velocity: Array
     misfit: Array
+    scatter: Array
+    """A running mean of the variance of `log q - log p`."""
     of_means: Pace
     of_factors: Pace
     trend: Trend
@@ -105,6 +109,7 @@ class _Fit:
             q,
             jnp.zeros_like(means),
             jnp.zeros_like(means[:, :1]),
+            jnp.zeros((), means.dtype),
             of_means,
             of_factors,
             Trend.start(objective.dtype),
@@ -146,33 +151,54 @@ class _Fit:
             failures=run.failures + 1,
             clean=jnp.int32(0),
         )
-        run = select(usable, self._step(run, draws, losses, slopes), failed)
+        new = select(usable, self._step(run, draws, losses, slopes), failed)
+        extent = jnp.maximum(norm(to_vector(self.x0)), self.settings.scale.astype(losses.dtype))
+        widest = jnp.max(jax.vmap(lambda factor: factor.bound())(new.q.factors))
+        ran_away = ~(widest + norm(new.q.means) < extent / self.objective.precision.eps**2)
+        run = select(ran_away, run, new)
+        run = run._replace(report=run.report._replace(steps=steps, counts=counts))
+        run, settled = self._checked(run, self._seems_settled(run))
 
-        widest = jnp.max(jax.vmap(lambda factor: factor.bound())(run.q.factors))
-        extent = jnp.maximum(norm(to_vector(self.x0)), self.settings.scale.astype(widest.dtype))
-        # Only at the end of a window, or noise would soon pass the test by chance.
-        settled = (run.of_factors.steps == 0) & (run.trend.rise <= self.tol / 3)
-        settled &= run.of_means.gap + run.of_factors.gap <= self.tol
-        settled &= (len(q.means) == 1) | (steps > 1.5 * _WEIGHTS_FROM)
-        ended = steps >= self.settings.limits.max_steps
+        ended, is_clean = steps >= self.settings.limits.max_steps, run.clean >= _CLEAN_STEPS
+        resolved = jax.vmap(is_resolved)(run.q.means, run.q.factors).all()
         status = first_status(
-            (
-                ~(widest + norm(run.q.means) < extent / self.objective.precision.eps**2),
-                Status.DIVERGED,
-            ),
-            (
-                usable & ~jax.vmap(is_resolved)(run.q.means, run.q.factors).all(),
-                Status.PRECISION_LIMIT,
-            ),
-            (settled & (run.clean >= _CLEAN_STEPS), Status.CONVERGED),
-            (
-                (run.failures >= _MAX_FAILURES) | (ended & (run.clean < _CLEAN_STEPS)),
-                Status.NON_FINITE,
-            ),
+            (ran_away, Status.DIVERGED),
+            (usable & ~resolved, Status.PRECISION_LIMIT),
+            (settled & is_clean, Status.CONVERGED),
+            ((run.failures >= _MAX_FAILURES) | (ended & ~is_clean), Status.NON_FINITE),
             (ended, Status.MAX_STEPS),
             otherwise=Status.RUNNING,
         )
-        return run._replace(report=run.report._replace(steps=steps, status=status, counts=counts))
+        return run._replace(report=run.report._replace(status=status))
+
+    def _seems_settled(self, run: _Run) -> Array:
+        # The whole divergence is about half the variance of log q - log p, once that is small.
+        gap = jnp.minimum(run.of_means.gap + run.of_factors.gap, 10 * run.scatter)
+        # Only at the end of a window, or noise would soon pass the test by chance.
+        settled = (run.of_factors.steps == 0) & (run.trend.rise <= self.tol / 3) & (gap <= self.tol)
+        return settled & ((len(run.q.means) == 1) | (run.report.steps > 1.5 * _WEIGHTS_FROM))
+
+    def _checked(self, run: _Run, settled: Array) -> tuple[_Run, Array]:
+        """The run after any `recentre` that is due, and whether it is still settled."""
+        if (
+            isinstance(run.q.factors, Square)
+            or self.settings.components
+            or not self.objective.whole
+        ):
+            return run, settled
+        q, report, steps = run.q, run.report, run.report.steps
+        due = settled | ((steps >= _FIRST_RECENTRING) & (steps & (steps - 1) == 0))
+
+        def check(_: object) -> tuple[_Run, Array]:
+            factor, seed = jax.tree.map(lambda a: a[0], q.factors), seed_at(~self.seed, steps)
+            mean, gain, cost = recentre(self.objective, self.chart, q.means[0], factor, seed, due)
+            cost = jax.tree.map(lambda n: n * self.objective.batch_count, cost)
+            worthwhile = gain > self.tol
+            moved = Components(jnp.where(worthwhile, mean, q.means), q.factors, q.log_weights)
+            counted = report._replace(counts=report.counts.plus(**cost._asdict()))
+            return run._replace(report=counted, q=moved), settled & ~worthwhile
+
+        return when(due, check, (run, settled))
 
     def _step(self, run: _Run, draws: Array, losses: Array, slopes: Array) -> _Run:
         q, (count, samples, size) = run.q, draws.shape
@@ -207,6 +233,7 @@ class _Fit:
             Components(means, factors, log_weights),
             velocity,
             misfit,
+            run.scatter + (jnp.var(losses) - run.scatter) / jnp.minimum(trend.steps, 50),
             run.of_means.after((roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3),
             run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3),
             trend,
@@ -231,7 +258,7 @@ def run_inference(
 
     def run() -> Solution:
         fit = _Fit(objective, x0, settings)
-        end, history = driver.run(fit.tick, fit.begin(), history_steps)
+        end, history = driver.run(fit.tick, fit.begin(), history_steps, settings.limits.bar)
         mixture = Mixture(end.q, to_tree(x0, end.q.means[0]))
         q = mixture[0] if settings.components is None else mixture
         return Solution.of(end.report, q.mean, history).replace(distribution=q)

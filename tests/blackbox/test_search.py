@@ -94,6 +94,23 @@ def test_a_target_a_history_and_aux_on_a_pytree_with_a_manifold(solver):
     assert not run(-1.0).converged
 
 
+@SOLVERS
+def test_float32_bounds_are_never_rounded_outward_and_wide_ones_cost_no_accuracy(solver):
+    def run(bounds):
+        return rbo.search(
+            bowl,
+            np.full(3, 0.7, np.float32),
+            (np.float32([0, 1, 2]),),
+            bounds=bounds,
+            solver=solver,
+        )
+
+    x = np.asarray(run((0.7, 1.1)).x, float)
+    assert 0.7 <= x[0] < 0.701
+    assert 1.099 < x[2] <= 1.1
+    assert_allclose(run((-1e9, 1e9)).x, [0, 1, 2], atol=1e-4)
+
+
 def test_all_points_of_a_step_see_one_batch():
     def fn(x, batch):
         return bowl(x) + 1e3 * batch
@@ -111,7 +128,7 @@ def test_all_points_of_a_step_see_one_batch():
         ({"bounds": (2, 3)}, "outside the bounds"),
         ({"bounds": (3, 2)}, "is not below"),
         ({"bounds": [(0, 1)] * 3}, "one pair"),
-        ({"bounds": [(0, 1)] * 2}, r"bounds\[0\] must be"),
+        ({"bounds": [(0, 1)] * 2}, "np.transpose"),
         ({"bounds": (0, 1), "manifold": rbo.Sphere()}, "cannot have bounds"),
         ({"solver": optax.adam(1.0)}, "needs only values"),
         ({"key": 3}, r"jax.random.key\(3\)"),

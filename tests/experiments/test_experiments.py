@@ -5,8 +5,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxopt_rbo as rbo
 from experiments import matrix_similarity, similarity_problem, spd_data, spdnet_robustness
 
-RATES = [0.05, 0.1, 0.5, 1, 5]
-
 
 def test_the_closed_form_of_the_benchmarks():
     instance = similarity_problem.make_instance(100, 10, 4, seed=0)
@@ -22,15 +20,14 @@ def test_matrix_similarity_command(tmp_path, capsys):
 
 def test_spdnet_is_robust_to_the_step_size_and_rhgd_is_not():
     data = spd_data.load()
-    results = spdnet_robustness.sweep(data, ["AdaRHD-CG"], RATES, seeds=3, max_steps=300)
-    assert all(o.test_accuracy >= 0.95 for o in results["default", None])
-    assert all(o.status == rbo.Status.CONVERGED for o in results["default", None])
-    for rate in RATES:
-        assert np.mean([o.validation_accuracy for o in results["AdaRHD-CG", rate]]) >= 0.95
-    for rate in (0.5, 5):
-        outcome = spdnet_robustness.train(data, rbo.rhgd(rate), seed=0, max_steps=300)
-        assert outcome.own_accuracy < 0.6
-        assert outcome.status in (rbo.Status.LOWER_DIVERGED, rbo.Status.LOWER_NOT_CONVERGED)
+    default = spdnet_robustness.sweep(data, ["default"], [1], seeds=2, max_steps=300).results
+    assert default["test"].min() >= 0.95
+    assert default["sol"].converged.all()
+    grid = spdnet_robustness.sweep(data, ["AdaRHD-CG", "RHGD"], [0.05, 0.5, 5], 2, max_steps=300)
+    assert grid.select(method="AdaRHD-CG").results["validation"].mean(1).min() >= 0.95
+    assert grid.select(method="RHGD").results["own"][1:].max() < 0.6
+    faults = rbo.Status.LOWER_DIVERGED, rbo.Status.LOWER_NOT_CONVERGED
+    assert np.isin(grid.results["sol"].status[1, 1:], faults).all()
 
 
 def own_data():

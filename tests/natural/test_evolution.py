@@ -59,6 +59,16 @@ def test_a_sample_that_is_always_nan_ranks_last_and_is_counted(make):
     assert search.solution.counts.non_finite == spoiled
 
 
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_maximum_at_a_centre_of_symmetry_is_left(size):
+    def fn(w):
+        return jnp.sum((w**2 - 1) ** 2)
+
+    sol = rbo.search(fn, np.zeros(size), scale=0.1, solver=rbo.structured_nes())
+    assert sol.converged
+    assert sol.value < 1e-15
+
+
 def test_only_ranks_matter():
     def run(power):
         def fn(w):

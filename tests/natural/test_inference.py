@@ -6,7 +6,7 @@ from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
-from experiments import posteriors
+from experiments import landscapes, posteriors
 
 RNG = np.random.default_rng(0)
 ROOT = RNG.normal(size=(5, 5)) + 2 * np.eye(5)
@@ -37,6 +37,13 @@ def test_a_diagonal_fit_has_the_conditional_variances():
     assert sol.converged
     assert_allclose(sol.distribution.variance, 1 / np.diag(ROOT.T @ ROOT), rtol=0.15)
     assert_allclose(sol.x, 1, atol=0.05)
+
+
+def test_a_small_structure_finds_the_mean_of_a_badly_conditioned_posterior():
+    root, mean = landscapes.ellipsoid_root(20, 1e8, 0), np.full(20, 10.0)
+    sol = rbo.infer(gaussian, np.zeros(20), (root, mean), structure=rbo.natural.Diagonal())
+    assert sol.converged
+    assert landscapes.ellipsoid(sol.x - mean, root) / 2 < 0.1
 
 
 @pytest.mark.parametrize(("structure", "best"), [(None, -55.47), (rbo.natural.Lower(5), -62.83)])
@@ -97,6 +104,7 @@ def test_each_lane_fails_by_name():
 
     lanes = jax.lax.map(lambda kind: rbo.infer(density, np.ones(2), (kind,)), jnp.arange(5))
     names = [rbo.Status(int(code)).name for code in lanes.status]
+    assert np.isfinite(lanes.x).all()
     assert names == ["CONVERGED", "DIVERGED", "MAX_STEPS", "NON_FINITE", "NON_FINITE"]
 
 

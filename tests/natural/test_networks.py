@@ -46,7 +46,7 @@ def test_an_equinox_model_with_schedules_decay_and_any_scale_of_loss():
     params = eqx.filter((*layers, jax.nn.relu), eqx.is_inexact_array)
     gradients = optax.tree.random_like(KEY, params)
     plain = rbo.kronecker_ngd(optax.linear_schedule(0.1, 0, 10))
-    state, update = plain.init(params), jax.jit(lambda *args: plain.update(*args))
+    state, update = plain.init(params), jax.jit(plain.update)
     moves, after = update(gradients, state, params)
     assert jax.eval_shape(lambda: after) == jax.eval_shape(lambda: state)
     assert jax.eval_shape(lambda: moves) == jax.eval_shape(lambda: params)

@@ -1,0 +1,1 @@
+"""Running a function over a grid, on whatever hardware there is."""

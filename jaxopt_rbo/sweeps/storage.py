@@ -1,0 +1,92 @@
+"""A sweep's checkpoint: a manifest in JSON, and an `.npz` file for each group of finished lanes."""
+
+import functools
+import importlib.metadata
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from jaxopt_rbo.sweeps.fingerprint import digest
+
+FORMAT = 1
+_MANIFEST, _PARTIAL = "manifest.json", ".partial"
+_SECONDS_BETWEEN_FILES = 0.5
+
+Arrays = list[np.ndarray]
+
+
+class Checkpoint:
+    def __init__(self, directory: str | os.PathLike[str], description: dict[str, Any]) -> None:
+        """Open the directory, or begin it. Raises unless it is empty or of this same sweep."""
+        self.directory = Path(directory).expanduser()
+        wanted = {"format": FORMAT, "software": _software(), **description}
+        self.directory.mkdir(parents=True, exist_ok=True)
+        # Listed first, since another host may write the manifest, and then lanes, at any moment.
+        others = [path for path in self.directory.iterdir() if not path.name.startswith(".")]
+        if not (self.directory / _MANIFEST).exists():
+            if others:
+                self.refuse("holds other files")
+            self._write(_MANIFEST, lambda file: file.write(json.dumps(wanted, indent=1).encode()))
+        found = json.loads((self.directory / _MANIFEST).read_text(encoding="utf-8"))
+        if not isinstance(found, dict) or found.get("format") != FORMAT:
+            self.refuse(f"is not a sweep of format {FORMAT}")
+        self.same_software = found["software"] == wanted["software"]
+        causes = {"axes": "another grid", "values": "another grid", "outputs": "another function"}
+        if self.same_software:
+            causes |= {"program": "another function or other data"}
+        for field, cause in causes.items():
+            if found[field] != wanted[field]:
+                self.refuse(f"belongs to a sweep of {cause}")
+        self._outputs, self._written = found["outputs"], -np.inf
+        self._pending: list[tuple[np.ndarray, Arrays]] = []
+
+    def refuse(self, reason: str) -> None:
+        raise ValueError(f"checkpoint={self.directory} {reason}. Choose a new directory.")
+
+    def finished(self) -> Iterator[tuple[np.ndarray, Arrays]]:
+        """The lanes and the outputs of each file."""
+        for path in sorted(self.directory.glob("lanes-*.npz")):
+            with np.load(path) as file:
+                # NumPy stores a dtype that it lacks, such as bfloat16, as raw bytes.
+                arrays = [
+                    file[f"arr_{k}"].view(jax.numpy.dtype(o["dtype"]))
+                    for k, o in enumerate(self._outputs)
+                ]
+                yield file["lanes"], arrays
+
+    def add(self, lanes: np.ndarray, outputs: Arrays) -> None:
+        self._pending.append((lanes, outputs))
+        if time.monotonic() > self._written + _SECONDS_BETWEEN_FILES:
+            self.flush()
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        lanes, outputs = jax.tree.map(lambda *parts: np.concatenate(parts), *self._pending)
+        name = f"lanes-{lanes[0]:09d}-{digest([lanes])[:8]}.npz"
+        self._write(name, lambda file: np.savez(file, *outputs, lanes=lanes))
+        self._pending, self._written = [], time.monotonic()
+
+    def _write(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
+        """A kill leaves the whole file or none of it."""
+        partial = self.directory / f".{uuid.uuid4().hex}{_PARTIAL}"
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(self.directory / name)
+
+
+@functools.cache
+def _software() -> str:
+    """What decides, apart from the user's code, the program that a function traces to."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    versions = [importlib.metadata.version(name) for name in ("jax", "optax", "equinox")]
+    return digest([*versions, jax.default_backend(), *(path.read_bytes() for path in sources)])
