@@ -1,4 +1,4 @@
-"""Optimisation with geometry in JAX: Riemannian bilevel solvers on a core of manifolds."""
+"""Optimisation with geometry in JAX: bilevel solvers, natural gradients and homotopy."""
 
 from jaxopt_rbo import homotopy, linalg, natural, nn, parts, plot
 from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve

@@ -18,12 +18,12 @@ from jaxopt_rbo.loop.inputs import as_args, check_choice
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.sweeps.result import Score, Sweep
 
-_REPEATS = ("seed", "key")
+_REPEATS, _DASHES = ("seed", "key"), ("-", "--", ":", "-.")
 
 
 def convergence(
     runs: Solution | Sweep | Mapping[str, Solution],
-    field: str = "value",
+    field: str | Callable[[Any], ArrayLike] = "value",
     *,
     against: str = "steps",
     over: str | Sequence[str] | None = None,
@@ -35,39 +35,52 @@ def convergence(
     Args:
         runs: a solution, a dict of them by label, or a sweep whose results hold one. The lanes of a
             batched solution are repeats.
-        field: "value", "grad_norm", or "aux" if that is a number.
+        field: "value", "grad_norm", or "aux" if that is a number. Or a function that takes
+            a result to curves of your own, with steps along the last axis.
         against: "steps", or "calls" for the sum of the oracle counts.
-        over: a sweep's axes that are repeats; by default any named seed or key. Each setting of the
+        over: a sweep's axes that are repeats, besides any named seed or key. Each setting of the
             other axes gets a curve.
         floor: is subtracted first, to show the gap to a known minimum.
         ax: where to draw.
     """
-    check_choice(field, "field", ("value", "grad_norm", "aux"))
     check_choice(against, "against", ("steps", "calls"))
-    ax, lowest = _axes(ax), np.inf
-    for label, solution in _curves(runs, over).items():
-        if (history := solution.history) is None:
-            raise ValueError("The runs have no history. Pass history=True to the call.")
-        length, shown = history.value.shape[-1], int(np.max(solution.steps)) + 1
-        rows = np.asarray(getattr(history, field), float).reshape(-1, length)[:, :shown] - floor
-        x = np.arange(rows.shape[1])
-        if against == "calls":
-            calls = [
-                getattr(history.counts, n) for n in history.counts._fields if n != "non_finite"
-            ]
-            x = np.median(np.sum(calls, 0).reshape(-1, length)[:, :shown], 0)
-        low, middle, high = _spread(rows, 0)
-        (line,) = ax.plot(x, middle, label=_literal(label))
+    ax, medians = _axes(ax), []
+    for label, result in _curves(runs, over).items():
+        x, rows = _rows(result, field, against)
+        low, middle, high = _spread(rows - floor, 0)
+        dashes = _DASHES[len(ax.lines) // 10 % len(_DASHES)]
+        (line,) = ax.plot(x, middle, dashes, label=_literal(label))
         if len(rows) > 1:
             ax.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-        lowest = np.fmin(lowest, np.nanmin(np.append(middle, np.inf)))
-    positive = lowest >= 0 or floor != 0
-    ax.set(
-        xlabel="oracle calls" if against == "calls" else "step",
-        yscale="log" if positive else "linear",
-    )
-    ax.set_ylabel(field.replace("_", " ") + (f" - {floor:g}" if floor else ""))
+        medians.append(middle)
+    least, _, greatest = _spread(np.concatenate(medians), 0)
+    ax.set_yscale("log" if greatest > 0 and (least >= 0 or floor) else "linear")
+    # A run that diverged must not flatten the others.
+    first = _spread(np.array([curve[0] for curve in medians]), 0)[2]
+    if greatest > 1e4 * first > 0:
+        ax.set_ylim(least / 3 if least > 0 else None, 100 * first)
+    name = field.replace("_", " ") if isinstance(field, str) else "curve"
+    ax.set_xlabel("oracle calls" if against == "calls" else "step")
+    ax.set_ylabel(name + (f" - {floor:g}" if floor else ""))
     return _with_legend(ax)
+
+
+def _rows(result: Any, field: Any, against: str) -> tuple[np.ndarray, np.ndarray]:
+    """The abscissae, and a row for each repeat."""
+    if callable(field):
+        curves = np.asarray(field(result), float)
+        return np.arange(curves.shape[-1]), curves.reshape(-1, curves.shape[-1])
+    check_choice(field, "field", ("value", "grad_norm", "aux"))
+    if len(solutions := Sweep(result, {}).solutions) != 1:
+        raise TypeError("Each run must hold one solution, or field must be a function of it.")
+    if (history := solutions[0].history) is None:
+        raise ValueError("The runs have no history. Pass history=True to the call.")
+    length, shown = history.value.shape[-1], int(np.max(solutions[0].steps)) + 1
+    rows = np.asarray(getattr(history, field), float).reshape(-1, length)[:, :shown]
+    if against == "steps":
+        return np.arange(rows.shape[1]), rows
+    calls = [getattr(history.counts, n) for n in history.counts._fields if n != "non_finite"]
+    return np.median(np.sum(calls, 0).reshape(-1, length)[:, :shown], 0), rows
 
 
 def robustness(
@@ -75,7 +88,7 @@ def robustness(
 ) -> Any:
     """A map of a score over one or two axes. Each cell is the median over all other axes.
 
-    A cell in which lanes have failed, or have no finite score, is marked with their count.
+    Lanes that have failed, or have no finite score, are left out, and counted in their cell.
 
     Args:
         grid: the sweep.
@@ -100,13 +113,9 @@ def robustness(
 
     scores = cells(grid.scores(by))
     failed = cells(grid.failed) | ~np.isfinite(scores)
-    medians, ax = _spread(scores, -1)[1], _axes(ax)
-    # A run that diverged must not take up the whole colour scale.
-    sound = _spread(np.append(medians[~failed.all(-1)], np.nan), 0)
-    low, _, high = _spread(medians.ravel(), 0)
-    if max(-low, high) > 1e3 * np.abs(sound).max():
-        low, _, high = sound
-    low, high = np.nan_to_num([low, high])
+    medians, ax = _spread(np.where(failed, np.nan, scores), -1)[1], _axes(ax)
+    low, _, high = np.nan_to_num(_spread(medians.ravel(), 0))
+    ax.set_facecolor("0.9")
     scale = "log" if low > 0 and high > 100 * low else "linear"
     image = ax.imshow(medians, origin="lower", aspect="auto", norm=scale, vmin=low, vmax=high)
     ax.figure.colorbar(image, ax=ax, label=_literal(by) if isinstance(by, str) else None)
@@ -168,23 +177,18 @@ def path(
     return _with_legend(ax)
 
 
-def _curves(runs: Any, over: str | Sequence[str] | None) -> Mapping[str, Solution]:
-    if isinstance(runs, Solution):
-        return {"": runs}
-    if isinstance(runs, Mapping) and all(isinstance(run, Solution) for run in runs.values()):
-        return runs
-    if not isinstance(runs, Sweep) or len(runs.solutions) != 1:
-        raise TypeError("runs must be a solution, a dict of them, or a sweep that returns one.")
-    if over is None:
-        over = [name for name in runs.labels if name.startswith(_REPEATS)]
-    repeats = [over] if isinstance(over, str) else over
+def _curves(runs: Any, over: str | Sequence[str] | None) -> Mapping[str, Any]:
+    if not isinstance(runs, Sweep):
+        return runs if isinstance(runs, Mapping) else {"": runs}
+    repeats = [over] if isinstance(over, str) else list(over or ())
     for name in repeats:
         check_choice(name, "over", tuple(runs.labels))
+    repeats += [name for name in runs.labels if name.startswith(_REPEATS)]
     names, curves = [name for name in runs.labels if name not in repeats], {}
     for point in itertools.product(*(runs.labels[name] for name in names)):
         setting = dict(zip(names, point, strict=True))
         texts = (v if isinstance(v, str) else f"{name} = {_text(v)}" for name, v in setting.items())
-        curves[", ".join(texts)] = runs.select(**setting).solutions[0]
+        curves[", ".join(texts)] = runs.select(**setting).results
     return curves
 
 

@@ -31,10 +31,20 @@ def test_curves_are_medians_in_bands_and_labels_stay_text(grid):
         rbo.plot.convergence(grid.results.replace(history=None), ax=ax)
 
 
+def test_curves_of_your_own():
+    grid = rbo.sweep(
+        lambda rate, seed: {"loss": seed * rate ** jnp.arange(30)}, rate=[0.5, 9.0], seed=[1, 2, 6]
+    )
+    ax = rbo.plot.convergence(grid, lambda result: result["loss"], ax=Figure().add_subplot())
+    assert_allclose(ax.lines[0].get_ydata(), 2 * 0.5 ** np.arange(30))
+    assert ax.get_ylim()[1] == 200
+
+
 def test_a_map_marks_failures_and_keeps_them_out_of_its_colours(grid):
     ax = rbo.plot.robustness(grid, ax=Figure().add_subplot())
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("rate", "name")
-    assert_allclose(ax.images[0].get_array(), np.median(grid.results.value, -1))
+    assert_allclose(ax.images[0].get_array()[:, :2], np.median(grid.results.value, -1)[:, :2])
+    assert ax.images[0].get_array().mask[:, 2].all()
     assert [(text.get_position(), text.get_text()) for text in ax.texts] == [
         ((2, k), "3/3\nfailed") for k in (0, 1)
     ]

@@ -132,47 +132,56 @@ class StructuredNES(Strategy):
         return jnp.concatenate([offsets, -offsets]), memory._replace(draws=draws)
 
     def tell(self, memory: Mirrored, view: View, offsets: Array, values: Array) -> Turn:
-        (shape, draws), size, count = memory, view.size, len(values)
-        weights = log_weights(count)
-        scores = np.array([NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)])
-        table = np.stack([weights, scores], 1)
-        plus, minus = jnp.split(by_rank(view.discouraged(offsets, values), table), 2)
-        # The difference within a pair shows the slope along it, and the sum the curvature.
-        slopes, bends = plus[:, 0] - minus[:, 0], (plus[:, 1] + minus[:, 1]) / 2
-        # At a centre of symmetry every pair ties, though it may be a maximum. Either side will do.
-        symmetric = jnp.allclose(*jnp.split(values, 2), rtol=100 * view.precision.eps, atol=0)
-        slopes = jnp.where(
-            symmetric & (shape.watch.first_spread == 0) & (jnp.ptp(values) > 0), plus[:, 0], slopes
-        )
-        squared = float(np.sum(weights**2))
-        # A step's mean square if its direction is new each time. Sets of pairs add up in phase.
-        by_chance = squared - (1 - squared) / (count - 1) + max(1 / size - 2 / count, 0)
-        fading = 0.9 * (1 / squared + 2) / (size + 1 / squared + 5)
+        (shape, draws), size = memory, view.size
+        slopes, bends = _ranked_pairs(view, offsets, values, shape.watch.first_spread == 0)
         # A pair with one NaN always pushes one way, which must not read as a slope to speed along.
-        whole = jnp.maximum(*jnp.split(values, 2)) < jnp.inf
-        step = (
-            matmul(jnp.where(whole, slopes, 0), draws) * (fading * (2 - fading) / by_chance) ** 0.5
-        )
-        path = (1 - fading) * shape.path + step
-        excess = norm(path) / (size**0.5 * (1 - 1 / (4 * size))) - 1
-        watch, status = shape.watch.after(view, offsets, values)
-
+        whole = values.reshape(2, -1).max(0) < jnp.inf
+        path, excess = _follow(shape.path, matmul(jnp.where(whole, slopes, 0), draws), len(values))
         suspects, evidence, stiffening = _track(shape, draws, bends)
+
         freedom = shape.factor.entries
         pace = _DENSE_PACE if isinstance(shape.factor, Square) else _SPARSE_PACE
         shape_rate = pace / (freedom + 10) ** 0.75 / max(len(draws) / size, 1) ** 0.5
-        path_rate = 2 * pace / (freedom + 2.6 * size + 1.7 + 1 / squared)
+        path_rate = 2 * pace / (freedom + 2.6 * size + 1.7 + _selected(len(values)))
         rows = jnp.concatenate([draws, shape.suspects, path[None]])
-        rates = jnp.concatenate(
-            [shape_rate * bends, stiffening, jnp.full(1, -path_rate, view.dtype)]
-        )
-        factor = shape.factor.moved_along(rows, rates)
-        growth = jnp.exp(
-            self.eagerness * fading / (1 + fading) * jnp.minimum(excess, 2) - path_rate / 2
-        )
+        rates = shape_rate * bends, stiffening, jnp.full(1, -path_rate, view.dtype)
+        factor = shape.factor.moved_along(rows, jnp.concatenate(rates))
+
+        watch, status = shape.watch.after(view, offsets, values)
+        growth = jnp.exp(self.eagerness * excess - path_rate / 2)
         step_size = shape.step_size * watch.rescaling(view, values, growth)
         shape = Shape(factor, step_size, path, suspects, evidence, watch)
-        return Turn(Mirrored(shape, draws), matmul(slopes, offsets[: count // 2]), status)
+        return Turn(Mirrored(shape, draws), matmul(slopes, offsets[: len(draws)]), status)
+
+
+def _selected(count: int) -> float:
+    """The number of equal weights that would average as well as `log_weights` do."""
+    return 1 / float(np.sum(log_weights(count) ** 2))
+
+
+def _ranked_pairs(
+    view: View, offsets: Array, values: Array, is_first: Array
+) -> tuple[Array, Array]:
+    """From the ranks within each pair: their difference, a slope, and their sum, a curvature."""
+    count = len(values)
+    scores = [NormalDist().inv_cdf((k + 0.5) / count) for k in range(count)]
+    table = np.stack([log_weights(count), scores], 1)
+    plus, minus = jnp.split(by_rank(view.discouraged(offsets, values), table), 2)
+    # At a centre of symmetry every pair ties, though it may be a maximum. Either side will do.
+    ties = jnp.allclose(values, jnp.roll(values, count // 2), 100 * view.precision.eps, 0)
+    symmetric = is_first & ties & (jnp.ptp(values) > 0)
+    return plus[:, 0] - jnp.where(symmetric, 0, minus[:, 0]), (plus[:, 1] + minus[:, 1]) / 2
+
+
+def _follow(path: Array, step: Array, count: int) -> tuple[Array, Array]:
+    """The mean's path after a step, and a measure of how much longer it is than by chance."""
+    size, selected = len(path), _selected(count)
+    # A step's mean square if its direction is new each time. Sets of pairs add up in phase.
+    by_chance = 1 / selected - (1 - 1 / selected) / (count - 1) + max(1 / size - 2 / count, 0)
+    fading = 0.9 * (selected + 2) / (size + selected + 5)
+    path = (1 - fading) * path + step * (fading * (2 - fading) / by_chance) ** 0.5
+    excess = norm(path) / (size**0.5 * (1 - 1 / (4 * size))) - 1
+    return path, fading / (1 + fading) * jnp.minimum(excess, 2)
 
 
 def _orthogonal_draws(seed: Array, count: int, size: int, dtype: jnp.dtype) -> Array:

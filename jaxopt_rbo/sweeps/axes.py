@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jaxtyping import PyTree
 
 from jaxopt_rbo.manifolds.layout import is_number_list
@@ -33,6 +34,8 @@ class Axis(NamedTuple):
 
 
 def as_axis(name: str, values: Any) -> Axis:
+    if _is_one_key(values):
+        raise TypeError(f"The axis {name} is one key. Pass jax.random.split(key, count).")
     if isinstance(values, set | frozenset):
         values = sorted(values)
     if hasattr(values, "__array__") and not isinstance(values, jax.Array):
@@ -64,6 +67,12 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def _is_one_key(values: Any) -> bool:
+    if not isinstance(values, jax.Array):
+        return False
+    return not values.shape if is_key(values) else (values.shape, values.dtype) == ((2,), np.uint32)
+
+
 def _stacked(values: Any) -> PyTree:
     """The values as a pytree of arrays along their first axis, or None if they are not that."""
     if isinstance(values, range) or (
@@ -89,12 +98,14 @@ def _is_number(item: Any) -> bool:
 
 
 def _labels(values: Sequence[Any]) -> np.ndarray:
-    def label(position: int, value: Any) -> Any:
+    def label(value: Any) -> Any:
         if isinstance(value, str) or _is_number(value):
             return value
+        if isinstance(value, optax.GradientTransformation):
+            return None
         if value is None or is_number_list(list(value) if type(value) is tuple else value):
             return str(value)
-        return getattr(value, "__name__", position)
+        return getattr(value, "__name__", type(value).__name__)
 
-    labels = [label(*pair) for pair in enumerate(values)]
-    return np.array(labels) if len(set(labels)) == len(labels) else np.arange(len(labels))
+    labels = list(map(label, values))
+    return np.array(labels) if len(set(labels) - {None}) == len(labels) else np.arange(len(labels))

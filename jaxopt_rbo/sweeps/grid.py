@@ -16,7 +16,7 @@ from jaxopt_rbo.loop.progress import open_bar
 from jaxopt_rbo.sweeps.axes import Axis, as_axis
 from jaxopt_rbo.sweeps.execution import Arrays, execute
 from jaxopt_rbo.sweeps.fingerprint import digest
-from jaxopt_rbo.sweeps.program import plain_leaves, trace, traceable
+from jaxopt_rbo.sweeps.program import UNTRACEABLE, misread, plain_leaves, trace, traceable
 from jaxopt_rbo.sweeps.result import Sweep
 from jaxopt_rbo.sweeps.storage import Checkpoint
 
@@ -33,8 +33,8 @@ def sweep(
 ) -> Sweep:
     """Call `run(**settings)` at every point of a grid, on all cores, devices and hosts.
 
-    `run` is traced, as by `jax.jit`, and may return any pytree. It is traced at each sweep, so it
-    sees the present values of what it closes over, and compiled only if it is a new program.
+    `run` is traced, as by `jax.jit`, and may return any pytree. It is traced at each sweep, and
+    compiled only if that gives a new program.
 
     Args:
         run: a function with a keyword for each axis.
@@ -48,7 +48,7 @@ def sweep(
     if not callable(run) or not axes:
         raise TypeError("Call sweep(run, name=values, ...), with a function and at least one axis.")
     grid = _Grid(run, {name: as_axis(name, values) for name, values in axes.items()})
-    store = None if checkpoint is None else Checkpoint(checkpoint, grid.description())
+    store = Checkpoint(checkpoint, grid.description()) if checkpoint else None
     if store is not None:
         grid.resume(store)
     mine = np.arange(jax.process_index(), grid.count, jax.process_count())
@@ -86,8 +86,10 @@ class _Grid:
             )
         try:
             self._trace(run, axes)
-        except (TypeError, IndexError):
-            self._trace(run, traceable(run, axes))
+        except UNTRACEABLE:
+            self._trace(run, axes := traceable(run, axes))
+        while wrong := set().union(*(misread(p, self.stacked) for p in self.programs)):
+            self._trace(run, axes := {n: a.listed() if n in wrong else a for n, a in axes.items()})
         first = self.programs[0]
         for program in self.programs[1:]:
             if jax.tree.flatten(program.output) != jax.tree.flatten(first.output):

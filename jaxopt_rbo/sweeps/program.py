@@ -10,8 +10,12 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PyTree
 
+from jaxopt_rbo.loop.jaxprs import variables
 from jaxopt_rbo.sweeps.axes import Axis, is_key
 from jaxopt_rbo.sweeps.fingerprint import Summary, summarise
+
+UNTRACEABLE = TypeError, IndexError, OverflowError
+_FEW_VALUES = 64
 
 
 class Program(NamedTuple):
@@ -95,6 +99,36 @@ def _form(leaf: Any) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf
 
 
+def misread(program: Program, stacked: dict[str, Axis]) -> set[str]:
+    """The axes of numbers that a trace has not treated as Python would, though it raised nothing.
+
+    An integer power is wrong for a negative exponent and overflows. A number that the program never
+    reads may have been tested by `is` or `isinstance`, or put in a string.
+    """
+    jaxpr, names = program.jaxpr, set()
+    owners = [name for name, axis in stacked.items() for _ in jax.tree.leaves(axis.values)]
+    for name, var in zip(owners, jaxpr.invars, strict=True):
+        if stacked[name].values is not stacked[name].labels:
+            continue
+        is_read, integers = any(var is atom for atom in jaxpr.outvars), {var}
+        for equation in jaxpr.eqns:
+            if not integers.intersection(variables(equation.invars)):
+                continue
+            is_read, results = True, [v for v in equation.outvars if _is_integer(v.aval)]
+            integers.update(results)
+            # JAX takes an integer power by squaring, and shifts the exponent's bits for that.
+            operation = equation.params.get("name", equation.primitive.name)
+            if results and ("pow" in operation or operation == "shift_right_logical"):
+                names.add(name)
+        if not is_read and len(stacked[name].labels) <= _FEW_VALUES:
+            names.add(name)
+    return names
+
+
+def _is_integer(aval: Any) -> bool:
+    return not aval.shape and jax.dtypes.issubdtype(aval.dtype, np.signedinteger)
+
+
 def traceable(run: Callable[..., Any], axes: dict[str, Axis]) -> dict[str, Axis]:
     """The axes, with a list in place of each stack whose values `run` needs as Python's own."""
     first = {name: axis.at(0) for name, axis in axes.items()}
@@ -102,7 +136,7 @@ def traceable(run: Callable[..., Any], axes: dict[str, Axis]) -> dict[str, Axis]
     def can_stack(name: str) -> bool:
         try:
             trace(run, {k: v for k, v in first.items() if k != name}, {name: axes[name]})
-        except (TypeError, IndexError):
+        except UNTRACEABLE:
             return False
         return True
 

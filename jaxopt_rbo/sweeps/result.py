@@ -148,8 +148,8 @@ def _position(name: str, axis: Axis, wanted: Any) -> int:
     if labels.dtype.kind == "U":
         matches = labels == str(wanted)
     elif eqx.is_array_like(wanted) and not is_key(wanted) and not np.ndim(wanted):
-        # A float32 number must find its float64 twin.
-        gaps, slack = np.abs(labels - float(wanted)), 1e-6 * (labels.dtype.kind == "f")
+        # A number as a figure prints it, to three digits, must find its value.
+        gaps, slack = np.abs(labels - float(wanted)), 5e-3 * (labels.dtype.kind == "f")
         matches = (gaps == gaps.min()) & (gaps <= slack * abs(float(wanted)))
     else:
         matches = np.zeros(0, bool)
@@ -158,4 +158,4 @@ def _position(name: str, axis: Axis, wanted: Any) -> int:
     for position in range(len(labels)):
         if (value := axis.at(position)) is wanted or eqx.tree_equal(value, wanted):
             return position
-    raise ValueError(f"The axis {name} has no value {wanted!r}. Its labels are {labels}.")
+    raise ValueError(f"The axis {name} has no value {wanted!r}. Give one of {labels}.")

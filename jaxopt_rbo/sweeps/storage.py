@@ -6,6 +6,7 @@ import json
 import os
 import time
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -38,7 +39,9 @@ class Checkpoint:
         if not isinstance(found, dict) or found.get("format") != FORMAT:
             self.refuse(f"is not a sweep of format {FORMAT}")
         self.same_software = found["software"] == wanted["software"]
-        causes = {"axes": "another grid", "values": "another grid", "outputs": "another function"}
+        changed = [axis[0] for axis in wanted["axes"] if axis not in found["axes"]]
+        grid = f"another grid, which differs in {', '.join(changed)}" if changed else "another grid"
+        causes = {"axes": grid, "values": grid, "outputs": "another function"}
         if self.same_software:
             causes |= {"program": "another function or other data"}
         for field, cause in causes.items():
@@ -52,14 +55,17 @@ class Checkpoint:
 
     def finished(self) -> Iterator[tuple[np.ndarray, Arrays]]:
         """The lanes and the outputs of each file."""
+        dtypes = [jax.numpy.dtype(output["dtype"]) for output in self._outputs]
         for path in sorted(self.directory.glob("lanes-*.npz")):
-            with np.load(path) as file:
-                # NumPy stores a dtype that it lacks, such as bfloat16, as raw bytes.
-                arrays = [
-                    file[f"arr_{k}"].view(jax.numpy.dtype(o["dtype"]))
-                    for k, o in enumerate(self._outputs)
-                ]
-                yield file["lanes"], arrays
+            try:
+                with np.load(path) as file:
+                    lanes, arrays = file["lanes"], [file[f"arr_{k}"] for k in range(len(dtypes))]
+            except (zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
+                raise ValueError(
+                    f"{path} is damaged. Delete it, and its lanes run again."
+                ) from error
+            # NumPy stores a dtype that it lacks, such as bfloat16, as raw bytes.
+            yield lanes, [array.view(dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
 
     def add(self, lanes: np.ndarray, outputs: Arrays) -> None:
         self._pending.append((lanes, outputs))

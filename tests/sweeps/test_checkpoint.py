@@ -76,6 +76,14 @@ def test_another_sweep_is_refused_and_nothing_is_overwritten(change, cause, tmp_
     assert contents(tmp_path) == before
 
 
+def test_a_damaged_file_is_named(tmp_path):
+    sweep(tmp_path)
+    path = next(tmp_path.glob("lanes-*"))
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+        sweep(tmp_path)
+
+
 def test_a_directory_of_other_files_is_refused(tmp_path):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(ValueError, match="holds other files"):

@@ -90,6 +90,14 @@ def test_new_values_data_and_lambdas_compile_nothing_and_are_never_stale(compila
     assert_allclose(sweep(np.ones(50), [0.04], power=3), [8])
 
 
+def test_numbers_behave_as_in_a_plain_call():
+    def run(e, flag, n):
+        return 10**-e * (2 if flag is True else 1) / n**2
+
+    grid = rbo.sweep(run, e=range(1, 3), flag=[False, True], n=[4 * 10**9])
+    assert_allclose(grid.results[..., 0], np.array([[1, 2], [0.1, 0.2]]) / 1.6e20)
+
+
 def test_python_numbers_leave_a_float32_problem_float32():
     grid = rbo.sweep(lambda rate, n: rate * n * jnp.ones(2, jnp.float32), rate=[0.5], n=[3])
     assert grid.results.dtype == np.float32
@@ -119,6 +127,7 @@ def test_on_an_accelerator_the_width_fits_the_memory():
         (lambda: rbo.sweep(jnp.sin), "at least one axis"),
         (lambda: rbo.sweep(lambda a: a, a=0.1), "Put one value in a list"),
         (lambda: rbo.sweep(lambda a: a, a="adam"), "Put one value in a list"),
+        (lambda: rbo.sweep(lambda a: a, a=jax.random.PRNGKey(0)), "is one key"),
         (lambda: rbo.sweep(lambda a: a, a=[]), "is empty"),
         (lambda: rbo.sweep(lambda a: a, b=[1]), "unexpected keyword argument 'b'"),
         (lambda: rbo.sweep(lambda a: jnp.ones(a), a=[1, 2]), "one structure, shapes and dtypes"),
