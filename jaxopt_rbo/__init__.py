@@ -8,7 +8,7 @@ from jaxopt_rbo.bilevel.link import LinkState
 from jaxopt_rbo.bilevel.presets import adarhd, adarhd_s, d_tfbo, implicit_lbfgs, s_tfbo
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.bilevel.reduced import outer_objective
-from jaxopt_rbo.blackbox.session import Search
+from jaxopt_rbo.blackbox.ask_tell import Search
 from jaxopt_rbo.checks import check_gradient, check_hessian, check_manifold
 from jaxopt_rbo.descent.bridge import riemannian
 from jaxopt_rbo.descent.presets import (

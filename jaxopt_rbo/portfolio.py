@@ -17,7 +17,7 @@ from jax import Array
 from jaxopt_rbo.blackbox.gathering import Gathered
 from jaxopt_rbo.blackbox.polish import Polish
 from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, View
-from jaxopt_rbo.homotopy.zeroth_order import AveragedStage
+from jaxopt_rbo.homotopy.averaging import AveragedStage
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.loop.status import Status, first_status
@@ -57,7 +57,7 @@ class _Standing(NamedTuple):
     value: Array
     status: Array
     slack: Array
-    """A difference that rounding makes to a value as large as the start's."""
+    """A difference that is negligible even beside a least value of zero."""
 
     def after(self, least: Array, outcome: Array, view: View) -> "_Standing":
         """A verdict holds until a clearly lower value turns up."""
@@ -101,7 +101,9 @@ class Portfolio(Strategy):
     def begin(self, view: View) -> _Memory:
         members = tuple(member.begin(view) for member in self._members(view.size))
         unknown, first = jnp.full((), jnp.inf, view.dtype), _OPENING[0]
-        slack = view.precision.eps * jnp.where(view.best < jnp.inf, jnp.abs(view.best), 0)
+        slack = view.precision.eps * jnp.where(
+            view.best < jnp.inf, jnp.abs(view.best).clip(max=1), 0
+        )
         standing = _Standing(unknown, jnp.int32(Status.BUDGET_SPENT), slack)
         kind, until = jnp.int32(first.kind), view.left - _allowance(first.share, view.left)
         return _Memory(
@@ -171,7 +173,7 @@ class Portfolio(Strategy):
         )
 
     def status_when_spent(self, memory: _Memory, view: View) -> Array:
-        return memory.standing.after(memory.least, jnp.int32(Status.BUDGET_SPENT), view).status
+        return memory.standing.after(view.best, jnp.int32(Status.BUDGET_SPENT), view).status
 
 
 def _smoothing_share(view: View) -> float:

@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.blackbox.session import Request, Search, run_search
-from jaxopt_rbo.blackbox.space import as_bounds, as_scales
+from jaxopt_rbo.blackbox.arguments import as_bounds, as_scales
+from jaxopt_rbo.blackbox.ask_tell import Search
+from jaxopt_rbo.blackbox.session import Request, run_search
 from jaxopt_rbo.blackbox.strategy import Strategy
 from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.loop.batches import as_batches

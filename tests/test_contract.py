@@ -1,6 +1,5 @@
 """What every family of solvers promises, in one call and in a user's own loop; in float32."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

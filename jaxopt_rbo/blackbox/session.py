@@ -1,12 +1,11 @@
-"""A search from start to finish: its budget, its best point, and ask and tell."""
+"""A search from start to finish: its budget, its best point and its verdict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
@@ -37,7 +36,7 @@ class Request(NamedTuple):
     key: Array
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     report: Report
     centre: Chart
     best: Leaves
@@ -48,7 +47,7 @@ class _Run(NamedTuple):
     memory: PyTree
 
 
-class _Rules(eqx.Module):
+class Rules(eqx.Module):
     """All of a search that never changes."""
 
     request: Request
@@ -56,7 +55,7 @@ class _Rules(eqx.Module):
     seed: Array
 
     @classmethod
-    def of(cls, request: Request) -> "_Rules":
+    def of(cls, request: Request) -> "Rules":
         space = Space.of(request.x0, request.manifold, request.scales, request.bounds)
         return cls(request, space, seed_from(request.key))
 
@@ -72,7 +71,7 @@ class _Rules(eqx.Module):
         left = (self.request.budget - report.counts.evaluations) // self.population
         return View(self.space, centre, ranked_last(report.value), left)
 
-    def begin(self, value: Array, aux: PyTree) -> _Run:
+    def begin(self, value: Array, aux: PyTree) -> Run:
         """The run, given the start's value."""
         x0, centre = variables_of(self.request.x0), self.space.chart(self.start)
         valid = self.space.contains(x0)
@@ -80,14 +79,14 @@ class _Rules(eqx.Module):
         report = Report.start(status, SearchCounts.zero().after(value[None]), aux, value.dtype)
         report = report._replace(steps=jnp.int32(0), value=value)
         memory = self.request.strategy.begin(self._view(centre, report))
-        return self._next(_Run(report, centre, x0, centre.point, value, memory))
+        return self._next(Run(report, centre, x0, centre.point, value, memory))
 
-    def points(self, run: _Run) -> tuple[Leaves, Leaves]:
+    def points(self, run: Run) -> tuple[Leaves, Leaves]:
         """The pending batch, after and before bounds are applied."""
         unbounded = jax.vmap(self.space.moved, (None, 0))(run.centre, run.offsets)
         return self.space.inward(unbounded), unbounded
 
-    def tell(self, run: _Run, points: tuple[Leaves, Leaves], values: Array, aux: PyTree) -> _Run:
+    def tell(self, run: Run, points: tuple[Leaves, Leaves], values: Array, aux: PyTree) -> Run:
         """The run after the values of its pending batch."""
         report, values = run.report, ranked_last(values)
         index, replaces = self.request.strategy.preferred(values, ranked_last(report.value))
@@ -106,9 +105,9 @@ class _Rules(eqx.Module):
             anchor = self.space.chart(jax.lax.switch(turn.anchor, choices))
         centre = self.space.chart(self.space.moved(anchor, turn.move))
         report = report._replace(status=turn.status)
-        return self._next(_Run(report, centre, best, best_centre, run.offsets, turn.memory))
+        return self._next(Run(report, centre, best, best_centre, run.offsets, turn.memory))
 
-    def _next(self, run: _Run) -> _Run:
+    def _next(self, run: Run) -> Run:
         """Give the verdict, and draw the next batch."""
         request, report, view = self.request, run.report, self._view(run.centre, run.report)
         own = request.strategy.status_when_spent(run.memory, view)
@@ -144,9 +143,9 @@ def run_search(
     objective = Objective(fn, request.x0, request.manifold, args, has_aux, batches)
 
     def run() -> Solution:
-        rules = _Rules.of(request)
+        rules = Rules.of(request)
 
-        def tick(run: _Run) -> _Run:
+        def tick(run: Run) -> Run:
             points = rules.points(run)
             values, aux = jax.vmap(objective.at_step(run.report.steps))(points[0])
             if batches is None:
@@ -167,69 +166,3 @@ def run_search(
         run,
         "A search cannot be differentiated. Differentiate rbo.minimize from its result instead.",
     )
-
-
-class Search(eqx.Module):
-    """A search whose objective you evaluate yourself; see `rbo.ask_tell`. It is a pytree."""
-
-    _request: Request
-    _rules: _Rules | None = None
-    _run: _Run | None = None
-    _points: Leaves | None = None
-
-    def ask(self) -> PyTree:
-        """The points to evaluate, along a new first axis of every leaf. The first batch is x0."""
-        if self._rules is None or self._points is None:
-            x0, rest = eqx.partition(self._request.x0, eqx.is_inexact_array)
-            return eqx.combine(jax.tree.map(lambda leaf: leaf[None], x0), rest)
-        if not isinstance(self.done, jax.core.Tracer) and np.all(self.done):
-            raise RuntimeError("The search is done, and more points could exceed its budget.")
-        return self._rules.space.layout.rebuild(self._points)
-
-    def tell(self, values: Any) -> "Search":
-        """A new search, which knows the values of the points from `ask`. Use NaN for a failure."""
-        dtype = jnp.result_type(*variables_of(self._request.x0))
-        values = list(values) if isinstance(values, Iterator) else values
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-        values = jnp.asarray(values, dtype) if traced else np.asarray(values, dtype)
-        count = 1 if self._rules is None else self._rules.population
-        if values.shape != (count,):
-            raise ValueError(
-                f"values must be {count} numbers, one for each point from ask(); "
-                f"got shape {values.shape}."
-            )
-        if self._rules is None or self._run is None or self._points is None:
-            return Search(self._request, *_begin(self._request, values))
-        run, points = _tell(self._rules, self._run, self._points, values)
-        return Search(self._request, self._rules, run, points)
-
-    @property
-    def done(self) -> Array | np.bool_:
-        if self._run is None:
-            return np.False_
-        status = self._run.report.status
-        return (
-            status if isinstance(status, jax.core.Tracer) else np.asarray(status)
-        ) != Status.RUNNING
-
-    @property
-    def solution(self) -> Solution:
-        """The best point so far. Its status is RUNNING until the search is done."""
-        if self._rules is None or self._run is None:
-            raise RuntimeError("No value is known yet. Use search = search.tell(values).")
-        return self._rules.solution(self._run.report, self._run.best)
-
-
-@eqx.filter_jit
-def _begin(request: Request, values: Any) -> tuple[_Rules, _Run, Leaves]:
-    rules = _Rules.of(request)
-    run = rules.begin(values[0], None)
-    return rules, run, rules.points(run)[0]
-
-
-@eqx.filter_jit
-def _tell(rules: _Rules, old: _Run, points: Leaves, values: Any) -> tuple[_Run, Leaves]:
-    run = select(
-        old.report.running, rules.tell(old, (points, rules.points(old)[1]), values, None), old
-    )
-    return run, rules.points(run)[0]
