@@ -1,6 +1,5 @@
 """Where a search takes place: manifolds, bounds, and a scale for each entry."""
 
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp

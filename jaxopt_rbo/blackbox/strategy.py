@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.blackbox.space import Space, as_scales
+from jaxopt_rbo.blackbox.arguments import as_scales
+from jaxopt_rbo.blackbox.space import Space
 from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision
