@@ -46,7 +46,12 @@ _OPENING = [
     _Leg(_POLISH, CENTRE, 0.0, 0.01, 0.05),
     _Leg(_CROWD, CENTRE, 0.0, 0.4, 1.0),
 ]
-_CYCLE = [*[_Leg(_POLISH, BEST, 1.5, 1.0, 0.05)] * 6, _Leg(_CROWD, CENTRE, 1.0, 1.0, 1.0)]
+_CYCLE = [
+    *[_Leg(_POLISH, BEST, 1.5, 1.0, 0.05)] * 6,
+    _Leg(_SMOOTH, BEST, 0.0, 1.0, 1.0),
+    _Leg(_POLISH, CENTRE, 0.0, 0.01, 0.05),
+    _Leg(_CROWD, CENTRE, 1.0, 1.0, 1.0),
+]
 _FINISH = _Leg(_EVOLVE, BEST, 0.0, 0.02, 1.0)
 """It follows a polish that was cut short while it held the record."""
 
