@@ -52,7 +52,7 @@ def compare(problem: Problem) -> list[str]:
     steps = int(np.flatnonzero(history.value <= target)[0])
     seconds = fastest(functools.partial(ours, max_steps=steps))
     theirs = fastest(lambda: peer(fn, start, args, target), 3)
-    ratios = (f"{ratio:.1f}" for ratio in (theirs / seconds, their_first / first))
+    ratios = (f"{ratio:.2f}" for ratio in (theirs / seconds, their_first / first))
     return [f"{target - least:.0e}", str(steps), f"{1e3 * seconds:.1f}", *ratios]
 
 

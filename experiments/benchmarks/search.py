@@ -33,15 +33,17 @@ def evosax(kind: Any, population: int, start: Array, rotation: Array, shift: Arr
     return jax.lax.scan(step, strategy.init(keys[0], start, params), keys)[0].best_fitness
 
 
-def ipop(name: str, size: int, seed: int) -> Any:
-    start, args, half = landscapes.rugged_instance(name, size, seed)
-    options = {
-        "maxfevals": 1000 * size,
-        "ftarget": rugged_search.TARGET,
-        "seed": seed,
-        "verbose": -9,
-    }
-    return cma.fmin2(landscapes.placed, start, half / 2, options, args=args, restarts=9)[1].best
+def ipop(name: str, size: int, seed: int) -> tuple[float, int]:
+    """The best value of all restarts, and the evaluations made."""
+    (start, args, half), values = landscapes.rugged_instance(name, size, seed), []
+
+    def fn(x: Any) -> Any:
+        values.append(landscapes.placed(x, *args))
+        return values[-1]
+
+    options = {"maxfevals": 1000 * size, "ftarget": rugged_search.TARGET, "seed": seed}
+    cma.fmin2(fn, start, half / 2, options | {"verbose": -9}, restarts=9)
+    return float(np.min(values[: 1000 * size])), len(values)
 
 
 def speeds(size: int) -> list[str]:
@@ -50,11 +52,11 @@ def speeds(size: int) -> list[str]:
     ours = functools.partial(rbo.search, landscapes.placed, x0, (fn, *arrays), scale=half / 2)
     sol, first = report.timed(ours)
     seconds, population = fastest(ours), int(sol.counts.evaluations // sol.steps)
-    best, theirs = report.timed(lambda: ipop("Rastrigin", size, 1))
+    (_, count), theirs = report.timed(lambda: ipop("Rastrigin", size, 1))
     row = [
         f"{1e6 * seconds / sol.counts.evaluations:.2f}",
         f"{first:.1f}",
-        f"{theirs / best.evalsall / seconds * sol.counts.evaluations:.0f}",
+        f"{theirs / count / seconds * sol.counts.evaluations:.0f}",
     ]
     for kind in (CMA_ES, Sep_CMA_ES):
         run = functools.partial(evosax, kind, population, x0, *arrays)
@@ -78,7 +80,7 @@ def main(seeds: int) -> None:
         rows.append([name])
         for size, count in ((10, 2 * seeds), (30, seeds), (100, 2)):
             runs = [ipop(name, size, rugged_search.FIRST_SEED + seed) for seed in range(count)]
-            rows[-1].append(rugged_search.summary([r.f for r in runs], [r.evalsall for r in runs]))
+            rows[-1].append(rugged_search.summary(*np.transpose(runs)))
     report.print_table(
         "IPOP-CMA-ES: runs that reach 1e-3", ["function", "d = 10", "30", "100"], rows
     )

@@ -52,7 +52,7 @@ def compare(run: Callable[..., Any], cases: Any) -> list[str]:
         firsts.append(report.timed(way)[1])
     ours, loop, batched = (fastest(way, 4) for way in ways)
     ratios = loop / ours, batched / ours, min(firsts[1:]) / firsts[0]
-    return [str(lanes), f"{1e3 * ours:.1f}", *(f"{ratio:.1f}" for ratio in ratios)]
+    return [str(lanes), f"{1e3 * ours:.1f}", *(f"{ratio:.2f}" for ratio in ratios)]
 
 
 def growth(lanes: int) -> list[str]:

@@ -23,7 +23,7 @@ from jax.sharding import (
 
 from jaxopt_rbo.sweeps.program import Program
 
-_TINY_ENTRIES, _TINY_ENTRIES_IN_STEP, _TINY_WIDTH = 10, 200, 128
+_TINY_ENTRIES, _TINY_ENTRIES_IN_STEP, _TINY_WIDTH = 2, 200, 128
 """Below this mean size of array, `vmap` pays on a CPU; later, if no lane ever waits for another."""
 _CALL_BYTES, _CALL_LANES, _CALL_SECONDS = 2**24, 2048, 0.05
 _DEVICE_WIDTH = 4096
