@@ -9,6 +9,7 @@ from typing import Any
 
 import cma
 import jax
+import numpy as np
 from evosax.algorithms import CMA_ES, Sep_CMA_ES
 from jax import Array
 
