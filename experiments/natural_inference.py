@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> dict[tuple[str, str], float]:
             curve = -sol.history.value[: int(sol.steps) + 1]
             panel.loglog(np.arange(1, len(curve) + 1), curve, label=str(structure))
         panel.set(title=title, xlabel="step", ylabel="negative ELBO, running estimate")
-        panel.legend(frameon=False)
+        panel.legend(loc="upper right", framealpha=0.8, edgecolor="none")
     points, means = sol.distribution.sample(key, 3000), students.args[0]
     panels[2].scatter(points[:, 0], points[:, 1], s=3, alpha=0.4, label="samples of the fit")
     panels[2].scatter(means[:, 0], means[:, 1], c="black", marker="x", label="true means")

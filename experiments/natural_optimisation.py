@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> dict[tuple[str, str], str]:
         reached = np.flatnonzero(gaps < GAP)
         table[title, label] = str(reached[0]) if len(reached) else f"stops at {gaps[-1]:.0e}"
         panel.loglog(np.arange(1, len(gaps) + 1), gaps, label=label)
-        panel.set(title=title, xlabel="step", ylabel="gap")
+        panel.set(title=title, xlabel="step", ylabel="gap", ylim=(1e-15, 100 * gaps[0]))
         panel.legend(frameon=False, loc="lower left")
 
     for panel, (title, problem) in zip(panels, problems(options.seed).items(), strict=False):

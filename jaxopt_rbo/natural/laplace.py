@@ -25,6 +25,8 @@ _TRIAL_POINTS, _WIDTHS = 4, (1, 0.3, 0.02)
 class _Thrifty(Preconditioned):
     """It fits the factor only when gradients have cost as much, or the mode seems near."""
 
+    scales_at_once = True
+
     def is_due(self, metric: Metric, pairs: Pairs, gradient: Array) -> Array:
         direction = self.direction(pairs, gradient, jnp.ones((), gradient.dtype), metric)
         near = _is_near(metric.factor, gradient, direction)

@@ -1,6 +1,6 @@
 """Second-order optimisation with a structured precision in place of the Hessian."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -31,7 +31,7 @@ from jaxopt_rbo.natural.groups.dense import Dense
 from jaxopt_rbo.natural.structures import Probed, Structure, automatic, check_structure
 
 PROBES = 4
-_EAGER_FITS = 10
+_EAGER_FITS = 30
 
 
 class Metric(NamedTuple):
@@ -48,6 +48,8 @@ class Preconditioned(Heading):
     probes: int = eqx.field(static=True, default=PROBES)
 
     is_quasi_newton = True
+    scales_at_once: ClassVar[bool] = False
+    """Whether a given pattern starts equilibrated. Far from a minimum, a gradual start is safer."""
 
     def empty_metric(self, size: int, dtype: jnp.dtype) -> Metric:
         return Metric(_identity(self.structure, size, dtype), jnp.int32(0), jnp.int32(0))
@@ -91,8 +93,9 @@ class Preconditioned(Heading):
 
     def _first(self, identity: Factor, hessian: Operator, typical: Array) -> tuple[Factor, Array]:
         factor = identity.scaled(jax.lax.rsqrt(typical))
-        if isinstance(factor, Arrow):
-            return probing.first_factor(hessian, factor, isinstance(self.structure, Probed | None))
+        placing = isinstance(self.structure, Probed | None)
+        if isinstance(factor, Arrow) and (placing or self.scales_at_once):
+            return probing.first_factor(hessian, factor, placing)
         return factor, jnp.int32(0)
 
     def direction(self, pairs: Pairs, gradient: Array, length: Array, metric: Metric) -> Array:
@@ -122,6 +125,12 @@ class FixedStepNewton(MonitoredMethod):
         precision, base, metric = objective.precision, run.report, run.memory
         x, first = run.x.moved_to(run.x.move(run.direction)), base.steps < 0
         here, product = linearize(objective, x)
+        is_new = metric.fits == 0
+
+        def scale(factor: Factor) -> Factor:
+            return factor.scaled(jax.lax.rsqrt(_curvature_along(here.gradient, product, 0)))
+
+        metric = metric._replace(factor=when(is_new, scale, metric.factor))
         move, step = natural_step(
             metric.factor,
             here.gradient,
@@ -130,7 +139,7 @@ class FixedStepNewton(MonitoredMethod):
             (self.probes, metric.fits),
         )
         learned = Metric(metric.factor.moved(step, "precision"), metric.fits + 1, metric.age)
-        products, grad_norm = metric.factor.products(self.probes), norm(here.gradient)
+        products, grad_norm = metric.factor.products(self.probes) + is_new, norm(here.gradient)
         kept = run._replace(
             report=base._replace(counts=base.counts.plus(gradients=1, hessian_products=products))
         )
@@ -141,7 +150,7 @@ class FixedStepNewton(MonitoredMethod):
             steps=base.steps + 1, value=here.value, grad_norm=grad_norm, aux=here.aux
         )
         # The last point's step is never taken, so a later update must find the factor unchanged.
-        memory = select(report.steps < limits.max_steps, learned, metric)
+        memory = select(report.steps < limits.max_steps, learned, run.memory)
         progress = progress.visit(here.value, grad_norm, precision)
         new = Run(report, x, here.gradient, x.project(move), progress, run.first_size, memory)
         usable = first | (jnp.isfinite(here.value) & jnp.isfinite(grad_norm))
@@ -163,12 +172,17 @@ def _hessian(objective: Objective, x: Chart) -> tuple[Operator, Array]:
     """Slightly damped products, and the curvature along the gradient."""
     here, product = linearize(objective, x)
     grad_norm, precision = norm(here.gradient), objective.precision
-    heading = divide(here.gradient, grad_norm)
     # Where there is no curvature, this keeps a step finite. It fades with the gradient.
     damping = precision.step * grad_norm / jnp.maximum(precision.size(x.extent()), 1)
-    typical = jnp.abs(dot(heading, product(heading))) + damping
-    typical = jnp.where((typical > 0) & (typical < jnp.inf), typical, 1)
+    typical = _curvature_along(here.gradient, product, damping)
     return _on_all_coordinates(lambda m: product(m) + damping * m, x, typical), typical
+
+
+def _curvature_along(gradient: Array, product: Operator, damping: ArrayLike) -> Array:
+    """Its magnitude; or 1, if there is none."""
+    heading = divide(gradient, norm(gradient))
+    curvature = jnp.abs(dot(heading, product(heading))) + damping
+    return jnp.where((curvature > 0) & (curvature < jnp.inf), curvature, 1)
 
 
 def _on_all_coordinates(product: Operator, x: Chart, typical: Array) -> Operator:
@@ -196,8 +210,8 @@ def structured_newton(
     Args:
         structure: the pattern of B. The default is dense for up to 256 unknowns; beyond, it has
             eight dense rows and eight dense columns, placed by probing the first Hessian.
-        learning_rate: if given, run the paper's update with this step size instead, from `B = I`
-            and with no safeguard.
+        learning_rate: if given, run the paper's update with this step size instead, with no
+            safeguard. `B B^T` starts as the curvature along the first gradient.
         probes: the random products in each estimate of the entries outside dense rows and columns.
             One for each unknown is exact.
     """

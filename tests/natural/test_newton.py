@@ -84,6 +84,8 @@ def test_the_papers_form_matches_a_transcription_and_names_divergence():
         1,
         jax.jit(lambda w: [d(bowl)(w, ROOT / 3) for d in (jax.grad, jax.hessian)]),
     )
+    gradient, hessian = derivatives(mean)
+    b *= np.sqrt(gradient @ hessian @ gradient / (gradient @ gradient))
     for _ in range(5):
         (gradient, hessian), k = derivatives(mean), np.linalg.inv(b)
         m = 0.1 * mask * (k @ hessian @ k.T - np.eye(6))
