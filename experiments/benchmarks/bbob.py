@@ -1,7 +1,7 @@
 """The default search beside pycma's IPOP-CMA-ES on the 24 BBOB functions, with 1000 d evaluations.
 
 Each run starts uniformly in [-4, 4] with a scale of 2. It scores the targets that it reaches, of
-51 from 1e2 to 1e-8 above the minimum. Our constants were chosen on instances 1 to 8.
+51 from 1e2 to 1e-8 above the minimum. Our constants were chosen on instances 1 to 6.
 """
 
 import functools

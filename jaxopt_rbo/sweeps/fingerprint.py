@@ -41,7 +41,8 @@ def summarise(jaxpr: core.Jaxpr) -> Summary:
         elif isinstance(item, core.Literal):
             yield item.val if isinstance(item.val, int | float) else np.asarray(item.val)
         elif isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-            inner.append(summarise(getattr(item, "jaxpr", item)))
+            body: Any = item
+            inner.append(summarise(getattr(body, "jaxpr", body)))
             yield from (inner[-1].digest, *getattr(item, "consts", ()))
         elif isinstance(item, tuple | list):
             yield len(item)
