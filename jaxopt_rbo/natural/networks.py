@@ -56,9 +56,7 @@ class KroneckerNGD(eqx.Module):
         if self.weight_decay is not None and params is None:
             raise TypeError("Weight decay needs the point: call update(gradients, state, params).")
         leaves, structure = jax.tree.flatten(updates)
-        if [np.size(leaf) for leaf in leaves if np.size(leaf)] != [
-            m.size for m in state.momenta if m.size
-        ]:
+        if list(map(np.size, leaves)) != [m.size for m in state.momenta]:
             raise ValueError("The gradients must have the structure of the params given to init.")
         rate = self.learning_rate
         rate = rate(state.steps) if callable(rate) else rate
@@ -100,6 +98,8 @@ def _directions(
 
 def _learn(factor: Any, gradient: Array, seed: Array) -> Factor:
     """A step towards whitening the gradients. Noise added to them damps as `H + eps I` would."""
+    if not gradient.size:
+        return factor
     damped = _unit(gradient.ravel()) + _DAMPING**0.5 * noise(gradient.size, gradient.dtype, seed)
     whitened = _unit(factor.apply(unfused(damped)))[None]
     moved = factor.moved(((factor.outer(whitened, whitened) - factor.unit()) * _RATE).clipped())
@@ -109,7 +109,8 @@ def _learn(factor: Any, gradient: Array, seed: Array) -> Factor:
 
 def _unit(a: Array) -> Array:
     """Scaled to a root mean square of 1."""
-    return a * divide(jnp.asarray(a.size**0.5, a.dtype), norm(a))
+    # In this order, since a gradient that has all but underflowed has no finite reciprocal.
+    return unfused(divide(a, norm(a))) * a.size**0.5
 
 
 def _working_dtype(leaf: Any) -> jnp.dtype:

@@ -45,6 +45,10 @@ def as_axis(name: str, values: Any) -> Axis:
         first = jax.tree.leaves(stacked)[0]
         is_plain = first is stacked and isinstance(first, np.ndarray) and first.ndim == 1
         axis = Axis(stacked, first if is_plain else np.arange(len(first)))
+        if is_plain and first.dtype.kind in "iu":
+            # Without 64-bit mode, a larger integer would wrap around.
+            fits = np.array_equal(first, first.astype(jax.dtypes.canonicalize_dtype(first.dtype)))
+            axis = axis if fits else axis.listed()
     elif isinstance(values, Mapping):
         axis = Axis(list(values.values()), _labels(list(values)))
     elif (

@@ -62,6 +62,20 @@ def test_an_equinox_model_with_schedules_decay_and_any_scale_of_loss():
         rbo.kronecker_ngd(0.1, weight_decay=0.5).update(gradients, state)
 
 
+def test_gradients_that_fade_to_nothing_and_empty_leaves_stay_finite():
+    params, tx = (
+        [jnp.ones((40, 30), jnp.float32), jnp.ones((0, 3), jnp.float32)],
+        rbo.kronecker_ngd(0.1),
+    )
+
+    def step(state, scale):
+        moves, state = tx.update(optax.tree.scale(scale, params), state)
+        return state, moves[0]
+
+    scales = jnp.append(jnp.logspace(-30, -40, 500, dtype=jnp.float32), jnp.zeros(500, jnp.float32))
+    assert np.isfinite(jax.lax.scan(step, tx.init(params), scales)[1]).all()
+
+
 def test_it_works_on_a_manifold():
     solver = rbo.kronecker_ngd(optax.cosine_decay_schedule(0.05, 400), weight_decay=0.1)
     matrix, start = np.diag(np.arange(5.0)), np.linalg.qr(np.vander(np.arange(5.0), 2))[0]

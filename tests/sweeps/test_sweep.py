@@ -98,6 +98,11 @@ def test_numbers_behave_as_in_a_plain_call():
     assert_allclose(grid.results[..., 0], np.array([[1, 2], [0.1, 0.2]]) / 1.6e20)
 
 
+def test_a_large_integer_does_not_wrap_in_32_bit_mode():
+    with jax.enable_x64(False):
+        assert_allclose(rbo.sweep(lambda n: n / 2, n=[2, 2**40]).results, [1, 2**39])
+
+
 def test_python_numbers_leave_a_float32_problem_float32():
     grid = rbo.sweep(lambda rate, n: rate * n * jnp.ones(2, jnp.float32), rate=[0.5], n=[3])
     assert grid.results.dtype == np.float32
