@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
                 str(sol.status),
             ]
         )
-        rbo.plot.convergence({name: sol}, ax=left).set_xscale("log")
+        rbo.plot.convergence({name: sol}, ax=left).set_xscale("symlog", linthresh=1)
     report.print_table(
         "Domain adaptation, 100 steps",
         ["method", "fall of the cost", "target accuracy", "status"],

@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             [name, f"{scores[name]:.3f}", f"{roc_auc_score(wrong, -sol.x):.3f}", str(sol.status)]
         )
         if steps > 10:
-            rbo.plot.convergence({name: sol}, ax=left).set_xscale("log")
+            rbo.plot.convergence({name: sol}, ax=left).set_xscale("symlog", linthresh=1)
     report.print_table(
         "Hyper-cleaning", ["method", "test accuracy", "AUC for wrong labels", "status"], rows
     )

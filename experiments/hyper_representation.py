@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             problem, *start, (train, validation), solver=solver, max_steps=200, history=True
         )
         ends[name] = sol.x, sol.y, sol.status
-        rbo.plot.convergence({name: sol}, ax=panel).set_xscale("log")
+        rbo.plot.convergence({name: sol}, ax=panel).set_xscale("symlog", linthresh=1)
     scores = {name: float(error(w, beta, validation)) for name, (w, beta, _) in ends.items()}
     report.print_table(
         f"Hyper-representation, 200 steps; a constant has the test loss {test[1].var() / 2:.2f}",

@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
         sol = rbo.solve(problem, bases, core, data, solver=solver, max_steps=steps, history=True)
         weights[name] = adapted(sol.x, sol.y, frozen)
         statuses.append(str(sol.status))
-        rbo.plot.convergence({name: sol}, ax=left).set_xscale("log")
+        rbo.plot.convergence({name: sol}, ax=left).set_xscale("symlog", linthresh=1)
     scores = {name: digits.accuracy(w, test) for name, w in weights.items()}
     rows = [
         [name, f"{scores[name]:.3f}", status] for name, status in zip(scores, statuses, strict=True)

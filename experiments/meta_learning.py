@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     )
     figure, (panel,) = report.panels(1)
     for name, sol in runs.items():
-        rbo.plot.convergence({name: sol}, ax=panel).set_xscale("log")
+        rbo.plot.convergence({name: sol}, ax=panel).set_xscale("symlog", linthresh=1)
     panel.set(title="Meta-learning", ylabel="query loss", yscale="log")
     report.save(figure, options.figure)
     return scores

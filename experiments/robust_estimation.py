@@ -71,7 +71,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
             scores[f"{title}, {name}"] = float(each.max())
             rows.append([title, name, f"{each.mean():.3f}", f"{each.max():.3f}", sol.status])
         for name, sol in runs.items():
-            rbo.plot.convergence({name: sol}, "grad_norm", ax=panel).set_xscale("log")
+            rbo.plot.convergence({name: sol}, "grad_norm", ax=panel).set_xscale(
+                "symlog", linthresh=1
+            )
         panel.set(title=f"Robust {title}", ylabel="gradient norm", yscale="log")
     report.print_table(
         "Robust estimation", ["problem", "method", "mean loss", "worst loss", "status"], rows

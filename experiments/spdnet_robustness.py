@@ -110,6 +110,7 @@ def sweep(
 
 def draw(panel: Axes, grid: rbo.Sweep) -> None:
     rbo.plot.robustness(grid, by="own", ax=panel)
+    panel.images[0].set_clim(min(0.8, panel.images[0].get_clim()[0]), 1)
     panel.set(title="SPD network: validation accuracy")
 
 
