@@ -55,14 +55,8 @@ def outer_objective(problem: Bilevel, y0: PyTree, *, max_steps: int = 1000) -> A
     layout.require(variables_of(y0))
     # A symmetric start can be a saddle for every x, and L-BFGS would stay there.
     chart = layout.chart(variables_of(y0))
-    units = Precision.of(chart.dtype).units(chart.extent())
-    start = layout.rebuild(
-        chart.move(
-            chart.project(
-                0.01
-                * jnp.where(jnp.any(chart.extent() != 0), units, 1)
-                * noise(units.size, chart.dtype)
-            )
-        )
-    )
+    extent = chart.extent()
+    units = jnp.where(jnp.any(extent != 0), Precision.of(chart.dtype).units(extent), 1)
+    nudge = chart.project(0.01 * units * noise(units.size, chart.dtype))
+    start = layout.rebuild(chart.move(nudge))
     return _Reduced(problem, start, as_count(max_steps, "max_steps", least=1))

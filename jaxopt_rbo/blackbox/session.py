@@ -73,7 +73,7 @@ class Rules(eqx.Module):
 
     def begin(self, value: Array, aux: PyTree) -> Run:
         """The run, given the start's value."""
-        x0, centre = variables_of(self.request.x0), self.space.chart(self.start)
+        x0, centre = variables_of(self.request.x0), self.space.layout.chart(self.start)
         valid = self.space.contains(x0)
         status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
         report = Report.start(status, SearchCounts.zero().after(value[None]), aux, value.dtype)
@@ -102,8 +102,8 @@ class Rules(eqx.Module):
         anchor = run.centre
         if turn.anchor is not None:
             choices = [lambda p=p: p for p in (anchor.point, self.start, best_centre)]
-            anchor = self.space.chart(jax.lax.switch(turn.anchor, choices))
-        centre = self.space.chart(self.space.moved(anchor, turn.move))
+            anchor = self.space.layout.chart(jax.lax.switch(turn.anchor, choices))
+        centre = self.space.layout.chart(self.space.moved(anchor, turn.move))
         report = report._replace(status=turn.status)
         return self._next(Run(report, centre, best, best_centre, run.offsets, turn.memory))
 

@@ -61,9 +61,6 @@ class Space(eqx.Module):
             inside &= jnp.all((box.low <= leaf) & (leaf <= box.high))
         return inside
 
-    def chart(self, point: Leaves) -> Chart:
-        return self.layout.chart(point)
-
     def step(self, centre: Chart, offset: Array) -> Array:
         """An offset in the frame's own coordinates."""
         return centre.project(self.stretch * offset)

@@ -127,7 +127,7 @@ class Strategy(SelfEvaluating):
     def _view(self, params: PyTree, best: Array | None = None) -> View:
         space = Space.of(params, self.manifold, as_scales(self.scale, params), None)
         best = jnp.full_like(space.scale, jnp.inf) if best is None else best
-        return View(space, space.chart(variables_of(params)), best, jnp.int32(ENDLESS))
+        return View(space, space.layout.chart(variables_of(params)), best, jnp.int32(ENDLESS))
 
     def init(self, params: PyTree) -> SolverState:
         view = self._view(as_params(params, "params"))

@@ -17,8 +17,12 @@ from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.structures import Structure, automatic, check_structure
 from jaxopt_rbo.natural.vectors import to_tree, to_vector, to_vector_like
 
-DENSE_UP_TO, RANK = 256, 8
-"""What `structure=None` means for optimisation and inference."""
+_DENSE_UP_TO, _RANK = 256, 8
+
+
+def identity_factor(structure: Structure | None, size: int, dtype: jnp.dtype) -> Factor:
+    """That of this structure, or of the default one for optimisation and inference."""
+    return (structure or automatic(size, _DENSE_UP_TO, _RANK)).identity(size, dtype)
 
 
 class Gaussian(eqx.Module):
@@ -44,8 +48,7 @@ class Gaussian(eqx.Module):
         leaves = variables_of(self.mean)
         if not (size := sum(leaf.size for leaf in leaves)):
             raise ValueError(f"mean holds no numbers: got {mean!r}.")
-        structure = structure or automatic(size, DENSE_UP_TO, RANK)
-        identity = structure.identity(size, jnp.result_type(*leaves))
+        identity = identity_factor(structure, size, jnp.result_type(*leaves))
         self.factor = identity.scaled(as_setting(scale, "scale"))
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:

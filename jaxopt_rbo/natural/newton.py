@@ -24,11 +24,11 @@ from jaxopt_rbo.loop.solution import MinimizeCounts
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.natural import probing
-from jaxopt_rbo.natural.gaussian import DENSE_UP_TO, RANK, natural_step
+from jaxopt_rbo.natural.gaussian import identity_factor, natural_step
 from jaxopt_rbo.natural.groups.arrow import Arrow
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Dense
-from jaxopt_rbo.natural.structures import Probed, Structure, automatic, check_structure
+from jaxopt_rbo.natural.structures import Probed, Structure, check_structure
 
 PROBES = 4
 _EAGER_FITS = 30
@@ -39,6 +39,10 @@ class Metric(NamedTuple):
     fits: Array
     age: Array
     """Steps since the last fit."""
+
+    @classmethod
+    def start(cls, structure: Structure | None, size: int, dtype: jnp.dtype) -> "Metric":
+        return cls(identity_factor(structure, size, dtype), jnp.int32(0), jnp.int32(0))
 
 
 class Preconditioned(Heading):
@@ -52,7 +56,7 @@ class Preconditioned(Heading):
     """Whether a given pattern starts equilibrated. Far from a minimum, a gradual start is safer."""
 
     def empty_metric(self, size: int, dtype: jnp.dtype) -> Metric:
-        return Metric(_identity(self.structure, size, dtype), jnp.int32(0), jnp.int32(0))
+        return Metric.start(self.structure, size, dtype)
 
     def is_due(self, metric: Metric, pairs: Pairs, gradient: Array) -> Array:
         """Whether to fit the factor at this point."""
@@ -118,7 +122,7 @@ class FixedStepNewton(MonitoredMethod):
     patience = 500
 
     def empty_memory(self, size: int, dtype: jnp.dtype) -> Metric:
-        return Metric(_identity(self.structure, size, dtype), jnp.int32(0), jnp.int32(0))
+        return Metric.start(self.structure, size, dtype)
 
     def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
         """Take the pending step, and plan the next."""
@@ -162,10 +166,6 @@ class FixedStepNewton(MonitoredMethod):
         run = select(usable, new, kept)
         status = first_status((lost, Status.DIVERGED), otherwise=new.report.status)
         return run._replace(report=run.report._replace(status=status))
-
-
-def _identity(structure: Structure | None, size: int, dtype: jnp.dtype) -> Factor:
-    return (structure or automatic(size, DENSE_UP_TO, RANK)).identity(size, dtype)
 
 
 def _hessian(objective: Objective, x: Chart) -> tuple[Operator, Array]:

@@ -14,13 +14,12 @@ from typing import IO, Any
 import jax
 import numpy as np
 
+from jaxopt_rbo.sweeps.execution import Arrays
 from jaxopt_rbo.sweeps.fingerprint import digest
 
 FORMAT = 1
 _MANIFEST, _PARTIAL = "manifest.json", ".partial"
 _SECONDS_BETWEEN_FILES = 0.5
-
-Arrays = list[np.ndarray]
 
 
 class Checkpoint:

@@ -41,11 +41,6 @@ class Square(Factor):
     def compose(self, other: Self) -> Self:
         return self._with(matmul(self.array, other.array))
 
-    def covariance_times(self, v: Array) -> Array:
-        if v.size <= self.array.size:
-            return super().covariance_times(v)
-        return matmul(v, matmul(self.array.T, self.array))
-
     def variances(self) -> Array:
         return jnp.sum(self.array**2, -2)
 
