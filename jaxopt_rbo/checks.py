@@ -17,11 +17,12 @@ from jaxopt_rbo.descent.objective import Objective, evaluate, linearize
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
 from jaxopt_rbo.loop.inputs import as_args, as_key
 from jaxopt_rbo.manifolds.base import Manifold, Shape
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
 from jaxopt_rbo.manifolds.grassmann import Grassmann
 from jaxopt_rbo.manifolds.laws import violations
 from jaxopt_rbo.manifolds.layout import as_point, variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 _LENGTHS = 3.0 ** -np.arange(1, 26)
 
@@ -128,9 +129,9 @@ def _setup(
 ) -> tuple[Objective, Chart, Callable[[Array], Array]]:
     """The objective, the chart at x, and for each leaf a random direction as long as it."""
     x = as_point(x, "x")
-    objective = Objective(fn, x, manifold, as_args(args))
-    objective.layout.require(variables_of(x))
-    chart = objective.chart(variables_of(x))
+    objective = Objective(fn, x, manifold, as_args(args), packed=False)
+    objective.layout.require(x)
+    chart = objective.chart(objective.start)
     extent = chart.extent()
     random = chart.project(jax.random.normal(as_key(key), extent.shape, extent.dtype))
     owner = np.repeat(np.arange(len(chart.point)), [leaf.size for leaf in chart.point])

@@ -107,7 +107,7 @@ def ask_tell(
     search.solution.x
     """
     request = _request(x0, scale, budget, bounds, manifold, solver, key, target)
-    Layout.of(request.x0, request.manifold, "x0").require(variables_of(request.x0))
+    Layout.of(request.x0, request.manifold, "x0").require(request.x0)
     return Search(request)
 
 

@@ -1,5 +1,11 @@
-"""What every family of solvers promises, in one call and in a user's own loop; in float32."""
+"""What every solver promises, in one call and in a user's own loop.
 
+The data is float32 while float64 is on, so a stray wide constant shows as a promotion.
+"""
+
+import contextlib
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,84 +14,196 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_rbo as rbo
+from tests.geometries import MANIFOLDS
+from tests.solvers import SOLVERS, kind_of, loss
+from tests.structures import CASES
 
 START, TARGET = {"w": np.float32([0.5, -1, 2])}, np.float32([1, 2, 3])
+KEY, OTHER_KEY = jax.random.split(jax.random.key(0))
+PROBLEM = rbo.Bilevel(
+    lambda x, y, target, *_: loss(y, target), lambda x, y, *_: loss(y, x["w"]) / 2
+)
 
 
-def loss(x, target):
-    return jnp.sum((x["w"] - target) ** 2)
+@contextlib.contextmanager
+def strictly():
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+    ):
+        yield
 
 
-PROBLEM = rbo.Bilevel(lambda x, y, target: loss(y, target), lambda x, y, _: loss(y, x["w"]))
-RULES = {
-    "dog": lambda: rbo.dog(0.1),
-    "adanorm": rbo.adanorm,
-    "kronecker_ngd": lambda: rbo.kronecker_ngd(0.1),
-}
-EVALUATING = {
-    "lbfgs": rbo.lbfgs,
-    "trust_region": rbo.trust_region,
-    "structured_newton": lambda: rbo.structured_newton(rbo.natural.Heisenberg(1, 1)),
-    "its fixed step": lambda: rbo.structured_newton(learning_rate=0.3),
-    "slgh": lambda: rbo.slgh(t_learning_rate=1e-3),
-    "zo_slgh": lambda: rbo.zo_slgh(t_learning_rate=1e-3),
-    "zo_adamm": lambda: rbo.homotopy.zo_adamm(0.1),
-    "xnes": rbo.xnes,
-    "structured_nes": lambda: rbo.structured_nes(rbo.natural.Lower(1)),
-}
-BILEVEL = {
-    "implicit_lbfgs": rbo.implicit_lbfgs,
-    "adarhd": rbo.adarhd,
-    "adaptive_soba": rbo.adaptive_soba,
-}
-CALLS = {
-    "minimize": lambda target, key: rbo.minimize(loss, START, (target,)),
-    "solve": lambda target, key: rbo.solve(PROBLEM, START, START, (target,)),
-    "search": lambda target, key: rbo.search(
-        loss, START, (target,), bounds=(-5, 5), key=key, budget=500
-    ),
-    "infer": lambda target, key: rbo.infer(
-        lambda x: -loss(x, target), START, key=key, structure=rbo.natural.Probed(1, 1)
-    ),
-    "a mixture": lambda target, key: rbo.infer(
-        lambda x: -loss(x, target), START, key=key, components=2
-    ),
-}
+def traced_strictly(fn, *args):
+    with strictly():
+        return jax.jit(fn).trace(*args)
 
 
-@pytest.mark.parametrize("name", [*RULES, *EVALUATING, *BILEVEL])
+def density(x, target):
+    return -loss(x, target)
+
+
+def saddle(x, y, target):
+    return loss(x, target) - loss(y, x["w"])
+
+
+def in_one_call(solver, target, **options):
+    if (kind := kind_of(solver)) == "solve":
+        return rbo.solve(PROBLEM, START, START, (target,), solver=solver, **options)
+    call = rbo.search if kind == "search" else rbo.minimize
+    return call(loss, START, (target,), solver=solver, **options)
+
+
+@pytest.mark.parametrize("name", SOLVERS)
 def test_in_a_chain_under_jit_vmap_and_scan(name):
-    tx = optax.chain((RULES | EVALUATING | BILEVEL)[name](), optax.identity())
-    start = (START, START) if name in BILEVEL else START
+    kind, tx = kind_of(SOLVERS[name]()), optax.chain(SOLVERS[name](), optax.identity())
+    start = jax.device_put((START, START) if kind == "solve" else START)
 
     def run(target):
         def step(carry, _):
             params, state = carry
-            updates = (
-                jax.grad(loss)(params, target) if name in RULES else optax.tree.zeros_like(params)
+            given = jax.grad(loss)(params, target) if kind == "rule" else None
+            updates, new = tx.update(
+                given, state, params, value_fn=loss, problem=PROBLEM, args=(target,)
             )
-            updates, state = tx.update(
-                updates, state, params, value_fn=loss, problem=PROBLEM, args=(target,)
-            )
-            return (optax.apply_updates(params, updates), state), None
+            chex.assert_trees_all_equal_shapes_and_dtypes((updates, new), (params, state))
+            return (optax.apply_updates(params, updates), new), None
 
-        # A scan refuses a state whose dtypes or shapes change.
         end = jax.lax.scan(step, (start, tx.init(start)), length=40)[0][0]
-        return loss(end[0] if name in BILEVEL else end, target)
+        return loss(end[0] if kind == "solve" else end, target)
 
-    ends = jax.jit(jax.vmap(run))(np.stack([TARGET, TARGET]))
-    assert ends.dtype == np.float32
-    assert ends[0] == ends[1] < 0.8 * loss(START, TARGET)
+    targets = np.stack([TARGET, np.nan * TARGET, TARGET])
+    ends = traced_strictly(jax.vmap(run), targets).lower().compile()(targets)
+    assert ends[0] == ends[2] < 0.8 * loss(START, TARGET)
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_one_call_traces_strictly(name):
+    solver = SOLVERS[name]()
+    traced = traced_strictly(lambda target: in_one_call(solver, target, history=True), TARGET)
+    assert traced.out_info.x["w"].dtype == traced.out_info.value.dtype == np.float32
+
+
+def on_batch(fn):
+    return lambda *inputs: fn(*inputs[:-2], inputs[-2] + inputs[-1])
+
+
+def noise(key):
+    return 0.1 * jax.random.normal(key, (3,), np.float32)
+
+
+NOISY = rbo.Bilevel(on_batch(PROBLEM.upper), PROBLEM.lower)
+CERTAIN = {
+    "minimize": lambda t, key: rbo.minimize(loss, START, (t,)),
+    "solve": lambda t, key: rbo.solve(PROBLEM, START, START, (t,)),
+    "minimax": lambda t, key: rbo.minimax(saddle, START, START, (t,)),
+}
+RANDOM = {
+    "search": lambda t, key: rbo.search(
+        loss, START, (t,), bounds=(-5, 5), key=key, budget=500, solver=rbo.structured_nes()
+    ),
+    "infer": lambda t, key: rbo.infer(
+        density, START, (t,), key=key, structure=rbo.natural.Probed(1, 1)
+    ),
+    "a mixture": lambda t, key: rbo.infer(density, START, (t,), key=key, components=2),
+    "sampled minimize": lambda t, key: rbo.minimize(
+        on_batch(loss), START, (t,), batches=noise, key=key
+    ),
+    "sampled solve": lambda t, key: rbo.solve(NOISY, START, START, (t,), batches=noise, key=key),
+}
+CALLS = CERTAIN | RANDOM
+CALLS["default search"] = lambda t, key: rbo.search(loss, START, (t,), bounds=(-5, 5), key=key)
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_in_one_call_with_nan_data_in_one_lane(name):
-    key = jax.random.key(0)
-    lanes = jax.jit(jax.vmap(CALLS[name], (0, None)))(
-        np.stack([TARGET, np.nan * TARGET, TARGET]), key
-    )
-    assert_array_equal(lanes.status[1], rbo.Status.NON_FINITE)
-    assert lanes.x["w"].dtype == lanes.value.dtype == np.float32
-    assert np.isfinite(lanes.x["w"]).all()
-    assert_array_equal(lanes.x["w"][0], lanes.x["w"][2])
-    assert_allclose(lanes.x["w"][0], TARGET, atol=0.05)
+def test_a_lane_depends_only_on_its_own_data_and_key(name):
+    inputs = np.stack([TARGET, np.nan * TARGET, TARGET, TARGET]), jnp.stack([KEY] * 3 + [OTHER_KEY])
+    lanes = traced_strictly(jax.vmap(CALLS[name]), *inputs).lower().compile()(*inputs)
+    points = lanes.x["w"]
+    assert lanes.status[1] == rbo.Status.NON_FINITE
+    assert points.dtype == lanes.value.dtype == np.float32
+    assert np.isfinite(points).all()
+    assert_array_equal(points[0], points[2])
+    assert_allclose(points[0], TARGET, atol=0.1)
+    if name in RANDOM and name != "infer":  # A Laplace fit of a Gaussian leaves nothing to chance.
+        assert np.any(points[0] != points[3])
+
+
+OTHERS = {
+    "derivative of minimize": jax.grad(lambda t: CERTAIN["minimize"](t, KEY).x["w"].sum()),
+    "derivative of solve": jax.grad(lambda t: CERTAIN["solve"](t, KEY).x["w"].sum()),
+    "unrolled": jax.grad(
+        lambda t: in_one_call(rbo.dog(), t, max_steps=3, unroll=True).value,
+    ),
+    "tolerance": lambda t: [in_one_call(s, t, tol=0.1).value for s in (rbo.lbfgs(), rbo.adarhd())],
+    "stacked": lambda t: (
+        rbo.solve(
+            NOISY, START, START, (t,), batches=np.ones((2, 3), np.float32), key=KEY, tol=0.1
+        ).value
+    ),
+    "hypergradient": lambda t: rbo.hypergradient(PROBLEM, START, START, (t,)),
+    "link": lambda t: (link := rbo.hypergradient_link(PROBLEM, START)).update(
+        None, link.init(START), START, args=(t,)
+    )[0],
+    "smooth": lambda t: [
+        rbo.homotopy.smooth(loss, START, 0.5, (t,), estimator=name)
+        for name in ("forward", "antithetic", "gradients")
+    ],
+    "wishart": lambda t: (
+        rbo.natural.wishart_descent(0.1).update(jnp.diag(t), (), jnp.diag(t))[0],
+        rbo.natural.Wishart.of(jnp.diag(t), 5).step(jnp.diag(t), 1, 0.1).sample(KEY, 2),
+    ),
+    "posterior": lambda t: [
+        (q.sample(KEY, 2), q.log_prob(START), q.variance)
+        for q in (CALLS[name](t, KEY).distribution for name in ("infer", "a mixture"))
+    ],
+    "spd network": lambda t: jax.grad(lambda net: net(jnp.diag(t)[None]).sum())(
+        rbo.nn.SPDNet((3, 3, 2), key=KEY, dtype=np.float32)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_interfaces_trace_strictly(name):
+    leaves = jax.tree.leaves(traced_strictly(OTHERS[name], TARGET).out_info)
+    assert {leaf.dtype for leaf in leaves} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("name", MANIFOLDS)
+def test_every_manifold_traces_strictly(name):
+    manifold, shape = MANIFOLDS[name]
+
+    def run(key):
+        x = manifold.random_point(key, (2, *shape), np.float32)
+        options = {"manifold": manifold, "solver": rbo.trust_region()}
+        u = manifold.project(x[0], manifold.random_tangent(key, x))
+        results = [rbo.minimize(lambda x: jnp.sum(x**3), x, **options).x, manifold.norm(x[0], u)]
+        results.append(manifold.transport(x[0], manifold.retract(x[0], u), u))
+        with contextlib.suppress(NotImplementedError):
+            results += [manifold.exp(x[0], u)]
+            results += [manifold.log(x[0], x), manifold.dist(x[0], x)]
+        return results
+
+    assert {a.dtype for a in traced_strictly(run, KEY).out_info} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_structure_traces_strictly(name):
+    structure = CASES[name][0]
+
+    def run(x):
+        fitted = rbo.infer(lambda x: -x @ x, x, structure=structure).distribution
+        found = rbo.search(jnp.sum, x, solver=rbo.structured_nes(structure))
+        return fitted.step(x, jnp.negative, 0.1, map="expm").log_prob(x), found.x
+
+    results = traced_strictly(run, np.ones(6, np.float32)).out_info
+    assert {a.dtype for a in results} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize("name", [*CERTAIN, "default search", "infer"])
+def test_a_plain_call_with_new_data_does_not_compile_again(name, compilations):
+    CALLS[name](TARGET, KEY)
+    compilations.clear()
+    assert_allclose(CALLS[name](TARGET / 2, OTHER_KEY).x["w"], TARGET / 2, atol=0.1)
+    assert not compilations

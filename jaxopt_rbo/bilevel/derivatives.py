@@ -7,7 +7,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.descent.implicit import Found, freeze_manifolds, independent, minimiser, minimum
 from jaxopt_rbo.loop.solution import Solution
-from jaxopt_rbo.manifolds.chart import Leaves
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 def with_implicit_derivatives(
@@ -29,7 +29,9 @@ def with_implicit_derivatives(
     spoiled = independent(solution, sources, jnp.bool_(False))
     if not oracles.whole:
         return _rebuilt(oracles, spoiled)
-    (upper, lower), trusted = oracles.whole, solution.converged
+    # The rules outlive this trace, so they must not hold its data.
+    upper, lower = (part._replace(data=[]) for part in oracles.whole)
+    trusted = solution.converged
 
     def lower_value(given: PyTree, y: Leaves) -> Array:
         return lower.finish(given[0], given[1], y)[0]
@@ -46,9 +48,9 @@ def with_implicit_derivatives(
         """F, as far as its derivatives at the solution go."""
         return upper_output(data, x)[0]
 
-    found_x = Found(solution.x, freeze_manifolds(oracles.x_layout.manifolds), trusted)
-    found_y = Found(solution.y, freeze_manifolds(oracles.y_layout.manifolds), trusted)
-    data = (upper.data, lower.data, found_y)
+    found_x = Found(solution.x, freeze_manifolds(oracles.x_layout.pack_manifolds), trusted)
+    found_y = Found(solution.y, freeze_manifolds(oracles.y_layout.pack_manifolds), trusted)
+    data = (*(part.data for part in oracles.whole), found_y)
     x = minimiser(data, found_x, fn=reduced)
     value = minimum(data, x, solution.value, trusted, fn=reduced)
     aux = upper_output(data, x)[1] if has_aux else None

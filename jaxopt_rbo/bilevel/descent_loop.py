@@ -57,7 +57,9 @@ class _Carry(NamedTuple):
 
 def inner_tolerance(tol: Array | None, site: Site) -> Array:
     """By default 0.01, or the site's accuracy once that is less."""
-    return jnp.minimum(_LOOSEST_TOL, site.accuracy) if tol is None else tol
+    return (
+        jnp.minimum(_LOOSEST_TOL, site.accuracy) if tol is None else tol.astype(site.oracles.dtype)
+    )
 
 
 def inner_cap(max_steps: Array | None, site: Site) -> Array:

@@ -21,7 +21,8 @@ from jaxopt_rbo.descent.objective import Function
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Zero(Estimator):
@@ -124,10 +125,14 @@ class Penalty(Estimator):
             value, aux = (last.value, blank.estimate.aux) if f is None else (f.value, f.aux)
             return _found(blank, y, value, aux, last.x_gradient(), end)
 
-        start = blank.estimate.y
+        start, packing = blank.estimate.y, site.oracles.y_layout.packing
         at_z = lower.run(site, LowerWalk(site, plain), start, conclude, blank)
         at_y = lower.run(
-            site, LowerWalk(site, penalised), start.moved_to(blank.memory), conclude, blank
+            site,
+            LowerWalk(site, penalised),
+            start.moved_to(packing.pack(blank.memory)),
+            conclude,
+            blank,
         )
         y, z = at_y.estimate, at_z.estimate
         estimate = z._replace(
@@ -140,7 +145,7 @@ class Penalty(Estimator):
         counts = at_z.counts.plus(**at_y.counts._asdict())
         counts = counts.plus(upper_gradients=at_y.counts.lower_gradients)
         # The two points lag alike by design, so an error is no sign of too few lower steps.
-        return Visit(estimate, y.y.point, counts, jnp.bool_(True))
+        return Visit(estimate, packing.unpack(y.y.point), counts, jnp.bool_(True))
 
 
 class NewtonCG(Estimator):

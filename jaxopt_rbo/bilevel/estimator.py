@@ -15,7 +15,8 @@ from jaxopt_rbo.bilevel.site import Site
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Visit(NamedTuple):
@@ -80,7 +81,7 @@ class Inner(eqx.Module):
         site = Site(oracles, x, step, accuracy, enabled, self.exponential, not self.warm_start)
         start = Estimate.blank(oracles, x.point, y.point, memory.v)._replace(y=y)
         if memory.cold_start is not None:
-            start = start._replace(y=y.moved_to(memory.cold_start))
+            start = start._replace(y=y.moved_to(oracles.y_layout.pack(memory.cold_start)))
         blank = Visit(start, memory.estimator, Counts.zero(), jnp.bool_(False))
         found = self.estimator.visit(site, self.lower, blank).explained()
 

@@ -52,7 +52,7 @@ class Link(eqx.Module):
 
     def init(self, params: PyTree) -> LinkState:
         x, y = as_params(params, "params"), [jnp.copy(leaf) for leaf in variables_of(self.y0)]
-        Layout.of(x, self.problem.x_manifold, "params").require(variables_of(x))
+        Layout.of(x, self.problem.x_manifold, "params").require(x)
         layout, v = Layout.of(self.y0, self.problem.y_manifold, "y0"), zero_coordinates(y, x)
         layout.require(y)
         unknown, running = jnp.full((), jnp.nan, v.dtype), jnp.int32(Status.RUNNING)
@@ -80,10 +80,11 @@ class Link(eqx.Module):
 def _update(
     link: Link, state: LinkState, x: PyTree, args: tuple[Any, ...]
 ) -> tuple[PyTree, LinkState]:
-    oracles = Oracles(link.problem, x, link.y0, args, link.has_aux)
+    y0 = eqx.combine(state.y, link.y0)
+    oracles = Oracles(link.problem, x, y0, args, link.has_aux)
 
     def run() -> tuple[PyTree, LinkState]:
-        chart, y = oracles.x_chart(variables_of(x)), oracles.y_chart(variables_of(state.y))
+        chart, y = oracles.x_chart(oracles.start[0]), oracles.y_chart(oracles.start[1])
         found = link.inner.visit(oracles, chart, y, state.memory, state.steps, jnp.bool_(True))
         h = found.estimate
         # A fixed number of linear steps leaves the system unfinished by design.

@@ -71,7 +71,7 @@ class Minimizing(eqx.Module):
         function = walk.evaluate(start, first).function
         objective = Traced(function, oracles.y_layout, oracles.dtype, oracles.precision)
         cap = jnp.where(site.enabled, inner_cap(self.max_steps, site), 0)
-        limits = driver.Limits(inner_tolerance(self.tol, site).astype(oracles.dtype), cap)
+        limits = driver.Limits(inner_tolerance(self.tol, site), cap)
         tick = functools.partial(self.method.tick, objective, limits)
         end, _ = driver.run(tick, self.method.begin(objective, start.point))
         report, counts = end.report, end.report.counts
@@ -94,9 +94,10 @@ class ClosedForm(eqx.Module):
         oracles = site.oracles
         answer = self.solution(oracles.x_layout.rebuild(site.x.point), *oracles.args)
         leaves = variables_of(as_point(answer, "The closed form"))
-        if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in start.point]:
+        if tuple(leaf.shape for leaf in leaves) != oracles.y_layout.packing.shapes:
             raise ValueError("The closed form solution(x, *args) must return arrays shaped like y.")
-        y = start.moved_to([a.astype(b.dtype) for a, b in zip(leaves, start.point, strict=True)])
+        pairs = zip(oracles.y_layout.pack(leaves), start.point, strict=True)
+        y = start.moved_to([a.astype(b.dtype) for a, b in pairs])
         here, yes = walk.evaluate(y, jnp.int32(0)), jnp.bool_(True)
         return conclude(y, here, Descended(norm(here.gradient), jnp.int32(1), yes, ~yes))
 

@@ -24,8 +24,7 @@ from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Report, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.loop.tracing import check_output, check_signature
-from jaxopt_rbo.manifolds.chart import Leaves
-from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 _METHOD = Searching(QuasiNewton(None))
 _INNER_STEPS = 2000
@@ -57,8 +56,8 @@ def run_minimax(
     oracles = Oracles(Bilevel(fn, negated, *manifolds), x0, y0, args, has_aux, upper_name="fn")
 
     def run() -> Solution:
-        y = variables_of(y0)
-        outer = _METHOD.begin(_outer_objective(oracles, y, jnp.bool_(True)), variables_of(x0))
+        x, y = oracles.start
+        outer = _METHOD.begin(_outer_objective(oracles, y, jnp.bool_(True)), x)
         status = jnp.where(oracles.y_layout.contains(y), outer.report.status, Status.INVALID_START)
         report = outer.report._replace(status=status.astype(jnp.int32), counts=Counts.zero())
         tick = functools.partial(_tick, oracles, limits.as_type(oracles.dtype))

@@ -19,7 +19,8 @@ from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 QUICK, CAREFUL, CERTIFY = range(3)
 MAX_PASSES = 300

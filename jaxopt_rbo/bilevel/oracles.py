@@ -18,14 +18,16 @@ from jaxopt_rbo.loop.batches import Sampled, averageable, seed_of
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Oracles:
     """A problem bound to its arguments and to the shapes of its variables.
 
     Attributes:
+        start: the packs of the given x and y.
         whole: the two objectives, or their means over stacked batches; empty if any are sampled.
         sampled: the two objectives on the batch of a ticket, their last input beside x; or None.
     """
@@ -41,10 +43,10 @@ class Oracles:
         key: Array | None = None,
         upper_name: str = "upper",
     ) -> None:
-        self.x_layout = Layout.of(x, problem.x_manifold, "x")
-        self.y_layout = Layout.of(y, problem.y_manifold, "y")
+        self.x_layout = Layout.of(x, problem.x_manifold, "x", packed=True)
+        self.y_layout = Layout.of(y, problem.y_manifold, "y", packed=True)
         self.args, self.seed = args, seed_of(key)
-        x, y = variables_of(x), variables_of(y)
+        self.start = x, y = self.x_layout.pack(x), self.y_layout.pack(y)
         self.dtype = jnp.result_type(*x, *y)
         dtypes = [leaf.dtype for leaf in x + y]
         levels = (problem.upper, upper_name, has_aux), (problem.lower, "lower", False)
@@ -79,10 +81,10 @@ class Oracles:
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def x_chart(self, x: Leaves) -> Chart:
-        return Chart.at(self.x_layout.manifolds, x, self.dtype)
+        return self.x_layout.chart(x, self.dtype)
 
     def y_chart(self, y: Leaves) -> Chart:
-        return Chart.at(self.y_layout.manifolds, y, self.dtype)
+        return self.y_layout.chart(y, self.dtype)
 
     def blank_aux(self) -> PyTree:
         return (self.sampled or self.whole)[0].zeros()[1]
@@ -91,9 +93,9 @@ class Oracles:
         """Apply a user's `fn(x, y, r, *args)` to the tangent vector r at y with coordinates m."""
         points = self.x_layout.rebuild(x.point), self.y_layout.rebuild(y.point)
         answer = variables_of(fn(*points, self.y_layout.tangent_tree(y.tangent(m)), *self.args))
-        if [leaf.shape for leaf in answer] != [leaf.shape for leaf in y.point]:
+        if tuple(leaf.shape for leaf in answer) != self.y_layout.packing.shapes:
             raise ValueError(f"{name}(x, y, r, *args) must return arrays shaped like r.")
-        return y.coordinates(answer)
+        return y.coordinates(self.y_layout.pack(answer))
 
 
 class FirstOrder(NamedTuple):

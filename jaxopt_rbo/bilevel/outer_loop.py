@@ -20,8 +20,9 @@ from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
+from jaxopt_rbo.manifolds.packing import Leaves
 
 _PATIENCE = 500
 """Fixed and adaptive steps need not lower the value, so a run gets long to set a new record."""

@@ -21,7 +21,6 @@ from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Solution
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.layout import variables_of
 
 
 @eqx.filter_jit
@@ -41,7 +40,7 @@ def run_solver(
 
     def run() -> Solution:
         memory = method.init((x0, y0)).memory
-        start = method.begin(oracles, variables_of(x0), variables_of(y0), memory)
+        start = method.begin(oracles, *oracles.start, memory)
         tick = functools.partial(method.tick, oracles, limits.as_type(oracles.dtype))
         end, history = driver.run(tick, start, history_steps, limits.bar)
         estimate, spent = end.estimate, end.report.status == Status.MAX_STEPS
@@ -65,7 +64,7 @@ def exact_hypergradient(
 ) -> tuple[PyTree, Array]:
     """The gradient and a status, which is RUNNING if all went well."""
     oracles = Oracles(problem, x, y0, args, has_aux)
-    x, y = variables_of(x), variables_of(y0)
+    x, y = oracles.start
 
     def run() -> tuple[PyTree, Array]:
         valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)

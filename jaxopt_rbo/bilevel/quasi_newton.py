@@ -22,8 +22,9 @@ from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.driver import Limits, run_to_step
 from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
+from jaxopt_rbo.manifolds.packing import Leaves
 
 _SEARCH, _REFRESH, _CERTIFY = range(3)
 """What the next tick does: try a step, evaluate the present x carefully, or certify it."""

@@ -52,7 +52,7 @@ def outer_objective(problem: Bilevel, y0: PyTree, *, max_steps: int = 1000) -> A
     check_problem(problem)
     y0 = as_point(y0, "y0")
     layout = Layout.of(y0, problem.y_manifold, "y0")
-    layout.require(variables_of(y0))
+    layout.require(y0)
     # A symmetric start can be a saddle for every x, and L-BFGS would stay there.
     chart = layout.chart(variables_of(y0))
     extent = chart.extent()

@@ -17,8 +17,9 @@ from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import variables_of, zero_coordinates
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.layout import zero_coordinates
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Run(Protocol):
@@ -104,14 +105,15 @@ def _update(
     key: Array | None,
 ) -> tuple[tuple[PyTree, PyTree], SolverState]:
     oracles = Oracles(problem, x, y, args, has_aux, batches, key)
-    old = variables_of(x), variables_of(y)
 
     def step() -> tuple[Leaves, Leaves, PyTree, Report]:
-        return solver.step(oracles, solver.begin(oracles, *old, state.memory), state.steps)
+        return solver.step(
+            oracles, solver.begin(oracles, *oracles.start, state.memory), state.steps
+        )
 
     advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
     *new, memory, report = without_derivatives(step, advice)
-    dx, dy = jax.tree.map(jnp.subtract, tuple(new), old)
+    dx, dy = jax.tree.map(jnp.subtract, tuple(new), oracles.start)
     moves = oracles.x_layout.tangent_tree(dx), oracles.y_layout.tangent_tree(dy)
     return moves, state.after(report, memory)
 

@@ -10,9 +10,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.space import Bounds
-from jaxopt_rbo.descent.flat_rule import is_curved
-from jaxopt_rbo.manifolds.chart import Leaves
+from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, is_number_list, variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 _PAIRS_HINT = "For a pair for each entry, pass np.transpose(pairs)."
 

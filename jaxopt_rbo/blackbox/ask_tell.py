@@ -14,8 +14,8 @@ from jaxopt_rbo.blackbox.session import Request, Rules, Run
 from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.manifolds.chart import Leaves
 from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Search(eqx.Module):

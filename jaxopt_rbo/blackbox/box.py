@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo.linalg.dense import beside
+
 
 class Box(NamedTuple):
     """A map from all reals onto [low, high]: the identity inside, and a mirror beyond.
@@ -22,7 +24,7 @@ class Box(NamedTuple):
         return cls(low, high, jnp.minimum((high - low) / 20, scale / 5))
 
     def inward(self, y: Array) -> Array:
-        low, high, margin = self
+        low, high, margin = (beside(a, y) for a in self)
         left, right = low - margin, high + margin
         width = right - left
         between = left + jnp.abs(jnp.mod(y - right, 2 * width) - width)

@@ -68,9 +68,9 @@ class Polish(Strategy):
         )
 
     def ask(self, memory: Polishing, view: View, seed: Array) -> tuple[Array, Polishing]:
-        probed = memory.cursor + jnp.arange(self.count // 2)
-        probes = jax.nn.one_hot(probed, view.size, dtype=view.dtype) * _spacing(view)
-        line = jnp.asarray(self._sizes, view.dtype)[:, None] * memory.step
+        probed = memory.cursor + jnp.arange(self.count // 2, dtype=jnp.int32)
+        probes = jax.nn.one_hot(probed, view.size, dtype=view.dtype) * _spacing(view)[None]
+        line = jnp.asarray(self._sizes, view.dtype)[:, None] * memory.step[None]
         return jnp.where(
             memory.cursor < view.size, jnp.concatenate([probes, -probes]), line
         ), memory

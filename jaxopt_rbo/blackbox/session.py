@@ -19,8 +19,8 @@ from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.solution import History, Report, SearchCounts, Solution
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Request(NamedTuple):
@@ -65,7 +65,7 @@ class Rules(eqx.Module):
 
     @property
     def start(self) -> Leaves:
-        return self.space.outward(variables_of(self.request.x0))
+        return self.space.outward(self.space.layout.pack(self.request.x0))
 
     def _view(self, centre: Chart, report: Report) -> View:
         left = (self.request.budget - report.counts.evaluations) // self.population
@@ -73,7 +73,7 @@ class Rules(eqx.Module):
 
     def begin(self, value: Array, aux: PyTree) -> Run:
         """The run, given the start's value."""
-        x0, centre = variables_of(self.request.x0), self.space.layout.chart(self.start)
+        x0, centre = self.space.layout.pack(self.request.x0), self.space.layout.chart(self.start)
         valid = self.space.contains(x0)
         status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
         report = Report.start(status, SearchCounts.zero().after(value[None]), aux, value.dtype)
@@ -157,7 +157,7 @@ def run_search(
             centre = rules.space.inward(run.centre.point)
             return run._replace(report=run.report._replace(value=typical), best=centre)
 
-        start = rules.begin(*objective.at_step(jnp.int32(0))(variables_of(request.x0)))
+        start = rules.begin(*objective.at_step(jnp.int32(0))(objective.start))
         bar = (request.budget - 1) // rules.population if progress else None
         end, history = driver.run(tick, start, history_steps, bar)
         return rules.solution(end.report, end.best, history)

@@ -7,10 +7,11 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.box import Box
-from jaxopt_rbo.descent.flat_rule import is_curved
 from jaxopt_rbo.linalg.dense import divide, norm
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 Bounds = tuple[Leaves, Leaves]
 
@@ -30,24 +31,26 @@ class Space(eqx.Module):
     def of(
         cls, x0: PyTree, manifold: PyTree, scales: Leaves | None, bounds: Bounds | None
     ) -> "Space":
-        layout, x = Layout.of(x0, manifold, "x0"), variables_of(x0)
-        usual, spans = [], []
-        for k, (space, leaf) in enumerate(zip(layout.manifolds, x, strict=True)):
+        layout = Layout.of(x0, manifold, "x0", packed=True)
+        x, leaves = layout.pack(x0), variables_of(x0)
+
+        def packed(arrays: Leaves) -> Leaves:
+            return layout.pack(_shaped_like(leaves, arrays))
+
+        sides = None if bounds is None else (packed(bounds[0]), packed(bounds[1]))
+        spans = []
+        for k, (space, pack) in enumerate(zip(layout.pack_manifolds, x, strict=True)):
             if is_curved(space):
                 # A step that is much longer than 1 is mostly lost in the retraction.
-                span = jnp.asarray(4 / (leaf.shape[-space.ndim] if space.ndim else 1) ** 0.5)
+                spans.append(4 / (pack.shape[-space.ndim] if space.ndim else 1) ** 0.5)
             else:
-                span = jnp.asarray(jnp.inf if bounds is None else bounds[1][k] - bounds[0][k])
-            usual.append(jnp.where(span < jnp.inf, span / 4, 1))
-            spans.append(span)
-        scales, longest = _shaped_like(x, scales or usual), None
+                spans.append(jnp.inf if sides is None else sides[1][k] - sides[0][k])
+        spans = _shaped_like(x, spans)
+        scales = packed(scales) if scales else [jnp.where(a < jnp.inf, a / 4, 1) for a in spans]
+        boxes = None if sides is None else tuple(map(Box.of, *sides, scales))
+        flat, longest = layout.packing.to_vector(scales), None
         if bounds is not None or any(map(is_curved, layout.manifolds)):
-            pairs = zip(_shaped_like(x, spans), scales, strict=True)
-            longest = jnp.concatenate([jnp.maximum(0.5 * a, 2 * b).ravel() for a, b in pairs])
-        boxes = None
-        if bounds is not None:
-            boxes = tuple(map(Box.of, *(_shaped_like(x, side) for side in bounds), scales))
-        flat = jnp.concatenate([scale.ravel() for scale in scales])
+            longest = jnp.maximum(0.5 * layout.packing.to_vector(spans), 2 * flat)
         scale = jnp.where(jnp.all(flat == flat[0]), flat[0], norm(flat) / flat.size**0.5)
         return cls(layout, boxes, scale, divide(flat, scale), longest)
 

@@ -21,8 +21,8 @@ from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop.inputs import as_key, as_params
 from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 CENTRE, START, BEST = range(3)
 """The points that a strategy can move from."""
@@ -66,7 +66,7 @@ class View(NamedTuple):
         """The largest entry of these offsets, in `units`."""
         units = self.units
         steps = jax.vmap(self.space.step, (None, 0))(self.centre, offsets)
-        return jnp.max(jnp.abs(steps) / jnp.where(units > 0, units, 1))
+        return jnp.max(jnp.abs(steps) / jnp.where(units > 0, units, 1)[None])
 
     def discouraged(self, offsets: Array, values: Array) -> Array:
         """The values, raised for offsets that are partly wasted.
@@ -78,9 +78,10 @@ class View(NamedTuple):
             return values
         used = jax.vmap(self.centre.project)(offsets)
         wasted = jnp.sum(divide(offsets - used, norm(used)) ** 2, 1) * len(values) / 2
-        wasted += jnp.sum(jnp.maximum(jnp.abs(used * self.space.stretch) / longest - 1, 0), 1)
-        spread = jnp.max(jnp.where(values < jnp.inf, values - values.min(), 0))
-        return values + spread * jnp.nan_to_num(wasted)
+        wasted += jnp.sum(
+            jnp.maximum(jnp.abs(used) * (self.space.stretch / longest)[None] - 1, 0), 1
+        )
+        return values + spread_of(values) * jnp.nan_to_num(wasted)
 
 
 class Turn(NamedTuple):
@@ -127,7 +128,7 @@ class Strategy(SelfEvaluating):
     def _view(self, params: PyTree, best: Array | None = None) -> View:
         space = Space.of(params, self.manifold, as_scales(self.scale, params), None)
         best = jnp.full_like(space.scale, jnp.inf) if best is None else best
-        return View(space, space.layout.chart(variables_of(params)), best, jnp.int32(ENDLESS))
+        return View(space, space.layout.chart(space.layout.pack(params)), best, jnp.int32(ENDLESS))
 
     def init(self, params: PyTree) -> SolverState:
         view = self._view(as_params(params, "params"))
@@ -144,6 +145,11 @@ class Strategy(SelfEvaluating):
         turn, counts = self.tell(memory, view, offsets, values), SearchCounts.zero().after(values)
         report = Report(state.steps, turn.status, values.min(), state.grad_norm, counts, None)
         return moved(turn.move), (seed, turn.memory), report
+
+
+def spread_of(values: Array) -> Array:
+    """The range of the finite values; 0 if there are none."""
+    return jnp.max(jnp.where(values < jnp.inf, values - values.min(), 0))
 
 
 def ranked_last(values: Array) -> Array:

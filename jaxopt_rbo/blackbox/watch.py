@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.blackbox.strategy import View
+from jaxopt_rbo.blackbox.strategy import View, spread_of
 from jaxopt_rbo.loop.status import Status, first_status
 
 _TIES, _BLIND = 8, 40
@@ -28,9 +28,8 @@ class Watch(NamedTuple):
     def after(self, view: View, offsets: Array, values: Array) -> tuple["Watch", Array]:
         """The watch after a batch, and its verdict."""
         precision, finite, reach = view.precision, values < jnp.inf, view.reach(offsets)
-        least, greatest = values.min(), jnp.max(jnp.where(finite, values, -jnp.inf))
-        spread = jnp.where(finite.any(), greatest - least, 0)
-        typical = jnp.sum(jnp.where(finite, values, 0)) / finite.sum()
+        least, spread = values.min(), spread_of(values)
+        typical = jnp.sum(jnp.where(finite, values, 0)) / finite.sum(dtype=values.dtype)
         improved = typical < self.record
         new = Watch(
             jnp.where(improved, typical, self.record),

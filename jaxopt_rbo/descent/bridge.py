@@ -1,20 +1,25 @@
 """Any optax optimiser, on manifolds."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optax
+from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.flat_rule import ask_rule, is_curved, module_of
+from jaxopt_rbo.descent.flat_rule import ask_rule, module_of
 from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.inputs import require_floats
-from jaxopt_rbo.manifolds.base import Manifold
+from jaxopt_rbo.manifolds.base import Frame, Manifold
+from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.packing import Packing
 
 
 def riemannian(
@@ -82,26 +87,32 @@ class Riemannian(eqx.Module):
         if not curved:
             return ask_rule(self.tx, updates, state, params, {}, extra_args)
         paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
-        frames = {i: (m, m.frame(as_real(leaves[i], label))) for i, (m, label) in curved.items()}
-        by_path = {paths[i]: frame for i, (_, frame) in frames.items()}
-        if not by_path.keys() & dict(jax.tree.leaves_with_path(updates)).keys():
-            raise ValueError("The gradients must have the structure of params.")
+        given = dict(jax.tree.leaves_with_path(updates))
+        moving = {
+            paths[i]: (m, as_real(leaves[i], label))
+            for i, (m, label) in curved.items()
+            if paths[i] in given
+        }
+        if not moving or any(jnp.shape(given[p]) != x.shape for p, (_, x) in moving.items()):
+            raise ValueError("The gradients must have the structure and the shapes of params.")
+        manifolds, points = zip(*moving.values(), strict=True)
+        packing = Packing.of(manifolds, points)
+        pairs = zip(packing.for_packs(manifolds), packing.pack(points), strict=True)
+        frames = [manifold.frame(pack) for manifold, pack in pairs]
 
-        def pull(path: Any, euclidean: Any) -> Any:
-            if (frame := by_path.get(path)) is None:
-                return euclidean
-            return frame.project(
-                frame.pull(as_real(euclidean, "A gradient").astype(frame.point.dtype))
-            )
+        def on_curved(fn: Callable[[Frame, Array], Array], tree: PyTree) -> PyTree:
+            old = dict(jax.tree.leaves_with_path(tree))
+            arrays = [as_real(old[p], "A gradient").astype(x.dtype) for p, (_, x) in moving.items()]
+            packs = list(map(fn, frames, packing.pack(arrays)))
+            new = dict(zip(moving, packing.unpack(packs), strict=True))
+            return jax.tree.map_with_path(new.get, tree)
 
-        def displace(path: Any, step: Any) -> Any:
-            if (frame := by_path.get(path)) is None:
-                return step
-            return frame.retract(frame.project(step.astype(frame.point.dtype))) - frame.point
-
-        gradients = jax.tree.map_with_path(pull, updates)
-        steps, state = ask_rule(self.tx, gradients, state, params, frames, extra_args)
-        return jax.tree.map_with_path(displace, steps), state
+        gradients = on_curved(lambda frame, e: frame.project(frame.pull(e)), updates)
+        by_index = {i: manifold for i, (manifold, _) in curved.items()}
+        steps, state = ask_rule(self.tx, gradients, state, params, by_index, extra_args)
+        return on_curved(
+            lambda frame, m: frame.retract(frame.project(m)) - frame.point, steps
+        ), state
 
     def _curved(self, params: PyTree) -> dict[int, tuple[Manifold, str]]:
         """The manifold and the label of each leaf that is not Euclidean, by its index."""

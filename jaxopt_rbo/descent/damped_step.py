@@ -9,7 +9,8 @@ from jaxopt_rbo.descent.line_search import backtrack
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult
 from jaxopt_rbo.linalg.dense import divide, dot, norm
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Sample(NamedTuple):

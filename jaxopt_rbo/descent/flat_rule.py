@@ -12,13 +12,10 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.manifolds.base import Frame, Manifold
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.euclidean import Euclidean
-from jaxopt_rbo.manifolds.layout import Layout, variables_of
-
-
-def is_curved(manifold: Manifold) -> bool:
-    return type(manifold) is not Euclidean
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.euclidean import is_curved
+from jaxopt_rbo.manifolds.layout import Layout
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 def ask_rule(
@@ -26,7 +23,7 @@ def ask_rule(
     gradients: PyTree,
     state: optax.OptState,
     params: PyTree,
-    frames: Mapping[int, tuple[Manifold, Frame]],
+    manifolds: Mapping[int, Manifold],
     extra_args: dict[str, Any],
 ) -> tuple[PyTree, optax.OptState]:
     """`rule.update`, refused if it reads a point of a manifold for anything but weight decay.
@@ -36,12 +33,12 @@ def ask_rule(
         gradients: coordinates, in the structure of `params`.
         state: the rule's.
         params: the point.
-        frames: the manifolds and frames of some leaves of `params`, by their index.
+        manifolds: those of some leaves of `params`, by their index.
         extra_args: for rules that take them.
     """
     update = optax.with_extra_args_support(rule).update
     leaves, structure = jax.tree.flatten(params)
-    hidden = {i: CurvedPoint(*pair) for i, pair in frames.items() if is_curved(pair[0])}
+    hidden = {i: CurvedPoint(m, leaves[i]) for i, m in manifolds.items() if is_curved(m)}
     if not hidden:
         return update(gradients, state, params, **extra_args)
     shown = jax.tree.unflatten(structure, [hidden.get(i, leaf) for i, leaf in enumerate(leaves)])
@@ -63,8 +60,8 @@ class CurvedPoint:
 
     __array_ufunc__ = None
 
-    def __init__(self, manifold: Manifold, frame: Frame) -> None:
-        self.manifold, self.frame, point = manifold, frame, frame.point
+    def __init__(self, manifold: Manifold, point: Array) -> None:
+        self.manifold, self.point = manifold, point
         self.shape, self.dtype, self.ndim, self.size = (
             point.shape,
             point.dtype,
@@ -72,12 +69,15 @@ class CurvedPoint:
             point.size,
         )
 
+    @property
+    def frame(self) -> Frame:
+        return self.manifold.frame(self.point)
+
     def __mul__(self, rate: Any) -> Array:
         """The coordinates of the part of `rate * point` that lies along the manifold."""
         if jnp.ndim(rate):
             raise TypeError("Only a scalar can multiply a point.")
-        point = self.frame.point
-        return rate * self.frame.coordinates(self.manifold.project(point, point))
+        return rate * self.frame.coordinates(self.manifold.project(self.point, self.point))
 
     __rmul__ = __mul__
 
@@ -119,13 +119,13 @@ def step_in_chart(
     tree = layout.tangent_tree(x.parts(gradient))
     extra_args = {"value": value, "grad": tree}
     if function is not None:
-        extra_args["value_fn"] = lambda point: function(variables_of(point))[0]
+        extra_args["value_fn"] = lambda point: function(layout.pack(point))[0]
     else:
         extra_args["value_fn"] = _no_function
-    frames = dict(enumerate(zip(x.manifolds, x.frames, strict=True)))
-    updates, new = ask_rule(rule, tree, state, layout.tangent_tree(x.point), frames, extra_args)
+    point, manifolds = layout.tangent_tree(x.point), dict(enumerate(layout.manifolds))
+    updates, new = ask_rule(rule, tree, state, point, manifolds, extra_args)
     new = jax.tree.map(lambda a, old: jnp.asarray(a, jnp.result_type(old)), new, state)
-    return x.project(x.flatten(variables_of(updates))), new
+    return x.project(x.flatten(layout.pack(updates))), new
 
 
 def _no_function(point: PyTree) -> Array:

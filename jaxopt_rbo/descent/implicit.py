@@ -21,7 +21,8 @@ from jaxopt_rbo.descent.objective import linearize
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
 from jaxopt_rbo.linalg.dense import dot, noise
 from jaxopt_rbo.manifolds.base import Manifold
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 Parametric = Callable[[PyTree, Leaves], Array]
 """An objective of (data, x). It must not close over traced values."""

@@ -13,8 +13,7 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Report, SolverState
 from jaxopt_rbo.loop.tracing import bind_keywords
-from jaxopt_rbo.manifolds.chart import Leaves
-from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class SelfEvaluating(eqx.Module):
@@ -60,6 +59,6 @@ def _update(
     has_aux: bool,
 ) -> tuple[PyTree, SolverState]:
     objective = Objective(fn, x, solver.manifold, args, has_aux, name="value_fn")
-    point, memory, report = solver.advance(objective, variables_of(x), state)
-    moves = jax.tree.map(jnp.subtract, point, variables_of(x))
+    point, memory, report = solver.advance(objective, objective.start, state)
+    moves = jax.tree.map(jnp.subtract, point, objective.start)
     return objective.layout.tangent_tree(moves), state.after(report, memory)

@@ -50,7 +50,7 @@ class Pairs(NamedTuple):
 
         # Without its oldest row and column, a triangular inverse is still the inverse of the rest.
         steps, changes = store(self.steps, step), store(self.changes, change)
-        is_new = jnp.arange(len(steps)) == slot
+        is_new = jnp.arange(len(steps), dtype=slot.dtype) == slot
         others = jnp.where(is_new[:, None] | is_new[None], 0, self.weights)
         column = jnp.where(is_new, 1, -matmul(others, matmul(steps, change) / root))
         return Pairs(

@@ -16,8 +16,9 @@ from jaxopt_rbo.loop.driver import Limits, Report, run_to_step
 from jaxopt_rbo.loop.inputs import as_params
 from jaxopt_rbo.loop.solution import MinimizeCounts, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Run(NamedTuple):
@@ -137,7 +138,9 @@ class MonitoredMethod(Method, SelfEvaluating):
         # The arguments may have changed since the last update, so its records say nothing.
         run = self.begin(objective, x, memory)
         run = run._replace(progress=progress.forget_records()._replace(calm=jnp.int32(0)))
-        tick = functools.partial(self.tick, objective, Limits(jnp.zeros(()), jnp.int32(1)))
+        tick = functools.partial(
+            self.tick, objective, Limits(jnp.zeros((), objective.dtype), jnp.int32(1))
+        )
         end = run_to_step(tick, run, 1)
         status = end.report.status
         status = first_status((status == Status.MAX_STEPS, Status.RUNNING), otherwise=status)

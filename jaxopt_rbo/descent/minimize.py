@@ -23,7 +23,6 @@ from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
-from jaxopt_rbo.manifolds.layout import variables_of
 
 
 @eqx.filter_jit
@@ -43,7 +42,7 @@ def run_method(
     limits = limits.as_type(objective.dtype)
 
     def run() -> Solution:
-        start = method.begin(objective, variables_of(x0))
+        start = method.begin(objective, objective.start)
         tick = functools.partial(method.tick, objective, limits)
         if unrolled_steps is None:
             end, history = driver.run(tick, start, history_steps, limits.bar)
@@ -66,11 +65,12 @@ def _with_implicit_derivatives(
     solution = independent(solution, sources, jnp.bool_(False))
     if (whole := objective.whole) is None:
         return solution
+    finish = whole.finish  # The rules outlive this trace, so they must not hold its data.
 
     def fn(data: PyTree, x: PyTree) -> jax.Array:
-        return whole.finish(data, [], x)[0]
+        return finish(data, [], x)[0]
 
-    found = Found(x, freeze_manifolds(objective.layout.manifolds), trusted)
+    found = Found(x, freeze_manifolds(objective.layout.pack_manifolds), trusted)
     x = minimiser(whole.data, found, fn=fn)
     value = minimum(whole.data, x, value, trusted, fn=fn)
     # A point that is not yet a minimiser depends on all that the run read, in ways unknown.

@@ -14,8 +14,9 @@ from jaxopt_rbo.loop.batches import Batches, Stacked, averageable
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
-from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.layout import Layout
+from jaxopt_rbo.manifolds.packing import Leaves
 
 Function = Callable[[Leaves], tuple[Array, PyTree]]
 
@@ -51,6 +52,7 @@ class Objective:
     """A function bound to its arguments and to the shapes of its variables.
 
     Attributes:
+        start: the packs of the given x.
         whole: the function, or its mean over stacked batches; None if batches are sampled.
         part: the function on one step's batch; None without batches.
     """
@@ -64,18 +66,19 @@ class Objective:
         has_aux: bool = False,
         batches: Batches | None = None,
         name: str = "fn",
+        packed: bool = True,
     ) -> None:
         check_signature(fn, name, ("x",) if batches is None else ("x", "batch"), len(args))
-        self.layout, self.batches, x = Layout.of(x, manifold, "x"), batches, variables_of(x)
+        self.layout, self.batches = Layout.of(x, manifold, "x", packed), batches
+        self.start = x = self.layout.pack(x)
         self.args, self.dtype = args, jnp.result_type(*x)
         dtypes = [leaf.dtype for leaf in x]
 
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
             value, aux = check_output(fn(self.layout.rebuild(x), *batch, *args), name, has_aux)
             dtypes.append(value.dtype)
-            return value.astype(self.dtype), averageable(aux) if isinstance(
-                batches, Stacked
-            ) else aux
+            aux = averageable(aux) if isinstance(batches, Stacked) else aux
+            return value.astype(self.dtype), aux
 
         self.whole: Staged | None = None
         self.part: Staged | None = None
@@ -94,7 +97,7 @@ class Objective:
         return self.batches.count if isinstance(self.batches, Stacked) else 1
 
     def chart(self, x: Leaves) -> Chart:
-        return Chart.at(self.layout.manifolds, x, self.dtype)
+        return self.layout.chart(x, self.dtype)
 
     def __call__(self, x: Leaves) -> tuple[Array, PyTree]:
         assert self.whole is not None

@@ -28,12 +28,15 @@ def _update(updates: PyTree, state: _State, params: PyTree) -> tuple[PyTree, _St
     directions, structure = jax.tree.flatten(updates)
     pairs = zip(jax.tree.leaves(params), state.units, strict=True)
     units = [jnp.maximum(_unit(point), known) for point, known in pairs]
-    fading = (state.steps + 1) / (state.steps + _WARM_UP) / (1 + state.steps / _DELAY)
+    t = state.steps.astype(jnp.float32)
+    fading = (t + 1) / (t + _WARM_UP) / (1 + t / _DELAY)
     steps: list[Any] = []
     for unit, direction in zip(units, directions, strict=True):
         # Where all entries agree, x would outrun the inner variables that it relies on.
         share = jnp.minimum(_SHARE, _LONGEST / _typical(direction))
-        steps.append(-(fading * share * unit).astype(direction.dtype) * direction)
+        steps.append(
+            -(fading.astype(unit.dtype) * share * unit).astype(direction.dtype) * direction
+        )
     return jax.tree.unflatten(structure, steps), _State(state.steps + 1, units)
 
 
@@ -46,8 +49,12 @@ def _unit(point: Array | CurvedPoint) -> Array:
     return jnp.where(size > 0, jnp.maximum(jnp.clip(size, 0.01, 1), size / 10), 1)
 
 
+_ADAM = optax.scale_by_adam(eps=1e-30)
+# Optax raises a float to an integer step count, which strict promotion would refuse.
+_LENIENT_ADAM = _ADAM._replace(update=jax.numpy_dtype_promotion("standard")(_ADAM.update))
+
 RELATIVE_ADAM = optax.chain(
-    optax.scale_by_adam(eps=1e-30), optax.GradientTransformation(_init, _update)
+    _LENIENT_ADAM, optax.GradientTransformation(_init, _update)
 )
 """Adam's direction, times a share of each leaf's largest typical entry so far, fading as `1 / t`.
 

@@ -112,9 +112,9 @@ class DistanceOverGradients(eqx.Module):
         points = [p for p in jax.tree.leaves(params) if not (callable(p) or isinstance(p, str))]
         gaps, extents = zip(*map(_way, points, jax.tree.leaves(state.start)), strict=True)
         dtype = state.farthest.dtype
-        first = self.initial * (1 + _length(extents))
+        first = self.initial.astype(dtype) * (1 + _length(extents).astype(dtype))
         least = jnp.where(state.farthest > 0, state.farthest, first)
-        farthest = jnp.maximum(least, safe_sqrt(jnp.stack(gaps).sum())).astype(dtype)
+        farthest = jnp.maximum(least, safe_sqrt(jnp.stack(gaps, dtype=dtype).sum()))
         accumulated = jnp.hypot(state.accumulated, _length(updates).astype(dtype))
         steps = jax.tree.map(lambda g: -divide(farthest, accumulated).astype(g.dtype) * g, updates)
         return steps, DistanceState(accumulated, state.start, farthest)
@@ -123,7 +123,7 @@ class DistanceOverGradients(eqx.Module):
 def _way(point: Array | CurvedPoint, start: Array) -> tuple[Array, Array]:
     """The squared distance from the start, and coordinates as large as the point."""
     if isinstance(point, CurvedPoint):
-        return point.manifold.squared_gap(start, point.frame.point).sum(), point.frame.extent()
+        return point.manifold.squared_gap(start, point.point).sum(), point.frame.extent()
     return jnp.sum((point - start) ** 2), point
 
 

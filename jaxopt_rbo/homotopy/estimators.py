@@ -11,7 +11,8 @@ from jax import Array
 from jaxopt_rbo.descent.objective import Function, evaluate
 from jaxopt_rbo.linalg.dense import divide, matmul
 from jaxopt_rbo.linalg.draws import normal
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Estimate(NamedTuple):

@@ -22,8 +22,9 @@ from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_params
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart, Leaves
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.packing import Leaves
 
 _COLD = 0.01
 """Until t has fallen to this share of its start, a stationary point of f is no reason to stop."""
@@ -84,7 +85,8 @@ class Homotopy(StepMethod, SelfEvaluating):
 
     def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
         t, floor = run.memory.stage.t, self.continuation.floor
-        hot = t > jnp.maximum(_COLD * self.scale, 0 if floor is None else floor.astype(t.dtype))
+        cold = _COLD * self.scale.astype(t.dtype)
+        hot = t > jnp.maximum(cold, 0 if floor is None else floor.astype(t.dtype))
         progress = select(hot, run.progress.forget_records(), run.progress)
         run = super().tick(objective, limits, run._replace(progress=progress))
         report = run.report

@@ -62,7 +62,8 @@ class Stationary(Schedule):
     tol: Array
 
     def after(self, stage: Stage, found: Estimate, decay: Array) -> Stage:
-        return stage._replace(t=jnp.where(norm(found.gradient) < self.tol, stage.t / 2, stage.t))
+        is_stationary = norm(found.gradient) < self.tol.astype(stage.t.dtype)
+        return stage._replace(t=jnp.where(is_stationary, stage.t / 2, stage.t))
 
 
 class Plateau(Schedule):
@@ -72,7 +73,8 @@ class Plateau(Schedule):
     patience: Array
 
     def after(self, stage: Stage, found: Estimate, decay: Array) -> Stage:
-        level = True if self.tol is None else jnp.abs(found.value - stage.value) <= self.tol
+        change = jnp.abs(found.value - stage.value)
+        level = True if self.tol is None else change <= self.tol.astype(change.dtype)
         calm = stage.calm + jnp.int32(level)
         t, over = stage.t, calm >= self.patience
         return stage._replace(t=jnp.where(over, t / 2, t), calm=jnp.where(over, 0, calm))

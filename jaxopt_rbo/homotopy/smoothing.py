@@ -15,8 +15,8 @@ from jaxopt_rbo.homotopy import estimators
 from jaxopt_rbo.linalg.draws import seed_from
 from jaxopt_rbo.loop.inputs import as_args, as_count, as_key, as_setting, check_choice
 from jaxopt_rbo.loop.tracing import check_output, check_signature
-from jaxopt_rbo.manifolds.chart import Leaves
-from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+from jaxopt_rbo.manifolds.layout import Layout, as_point
+from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Smoothed(NamedTuple):
@@ -64,7 +64,7 @@ def smooth(
     check_choice(estimator, "estimator", ("antithetic", "forward", "gradients", "exact"))
     x, t = as_point(x, "x"), as_setting(t, "t", zero_allowed=True)
     if manifold is not None:
-        Layout.of(x, manifold, "x").require(variables_of(x))
+        Layout.of(x, manifold, "x").require(x)
     count = int(as_count(samples, "samples", least=1))
     return _smooth(fn, x, t, as_args(args), estimator, count, manifold, as_key(key))
 
@@ -88,8 +88,8 @@ def _smooth(
     manifold: PyTree,
     key: Array,
 ) -> Smoothed:
-    layout, leaves = Layout.of(x, manifold, "x"), variables_of(x)
-    chart = layout.chart(leaves)
+    layout = Layout.of(x, manifold, "x", packed=True)
+    chart = layout.chart(layout.pack(x))
     t, hidden = t.astype(chart.dtype), jnp.bool_(False)
     if estimator == "exact":
         found = estimators.from_closed_form(closed_form(fn, "fn", layout, args), chart, t)

@@ -64,6 +64,11 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return numerator / jnp.where(denominator == 0, jnp.inf, denominator)
 
 
+def beside(a: Array, other: Array) -> Array:
+    """`a` with as many axes as `other`, for users who have turned implicit rank promotion off."""
+    return jax.lax.broadcast_to_rank(a, other.ndim)
+
+
 def safe_sqrt(squared: Array) -> Array:
     """The square root, with derivative zero in place of NaN at zero."""
     zero = squared == 0

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.manifolds.layout import Layout, as_point, is_number_list, variables_of
+from jaxopt_rbo.manifolds.layout import Layout, as_point, is_number_list
 
 MAX_COUNT = 2**30
 
@@ -110,7 +110,7 @@ def require_start(status: Array, *starts: tuple[PyTree, PyTree, str]) -> None:
     """Raise for a start off its manifold. The compiled program checks, so a valid one is free."""
     if not isinstance(status, jax.core.Tracer) and int(status) == Status.INVALID_START:
         for point, manifold, name in starts:
-            Layout.of(point, manifold, name).require(variables_of(point))
+            Layout.of(point, manifold, name).require(point)
 
 
 def as_key(key: Any) -> Array:

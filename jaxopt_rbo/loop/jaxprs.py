@@ -18,13 +18,17 @@ def as_function(
 def inline(
     closed: core.ClosedJaxpr, renamed: dict[Any, Any], constants: dict[core.Var, Any]
 ) -> Iterator[core.JaxprEqn]:
-    """The equations with nested `jit` calls opened up, since one call may span several stages."""
+    """The equations with nested `jit` calls opened up, since one call may span several stages.
+
+    `packing.cut_pack` never does, and is quicker to differentiate whole.
+    """
     for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
         renamed[var] = core.Var(var.aval)
         constants[renamed[var]] = value
     for equation in closed.jaxpr.eqns:
         inputs = [rename(atom, renamed) for atom in equation.invars]
-        if equation.primitive is core.primitives.jit_p:
+        is_call = equation.primitive is core.primitives.jit_p
+        if is_call and equation.params["name"] != "cut_pack":
             callee = equation.params["jaxpr"]
             inner = dict(zip(callee.jaxpr.invars, inputs, strict=True))
             yield from inline(callee, inner, constants)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import as_real, dot, safe_sqrt
+from jaxopt_rbo.linalg.dense import as_real, beside, dot, safe_sqrt
 
 Shape = tuple[int, ...]
 
@@ -208,19 +208,23 @@ def _convert_inputs(cls: type) -> None:
             setattr(cls, name, _converting(method, signature))
 
 
-def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
-    compiled = eqx.filter_jit(method)
+@functools.cache
+def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
+    return eqx.filter_jit(method)
 
+
+def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     @functools.wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
         arrays = {n: as_real(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
         for name, array in arrays.items():
             arguments["self"].check_shape(array.shape, name)
-        dtype = jnp.result_type(*arrays.values())
+        dtype, deepest = jnp.result_type(*arrays.values()), max(arrays.values(), key=jnp.ndim)
         # Outside a trace, one program is much faster than its operations one by one.
-        call = method if any(isinstance(a, jax.core.Tracer) for a in arrays.values()) else compiled
-        arguments |= {name: a.astype(dtype) for name, a in arrays.items()}
+        is_traced = any(isinstance(a, jax.core.Tracer) for a in arrays.values())
+        call = method if is_traced else _compiled(method)
+        arguments |= {name: beside(a, deepest).astype(dtype) for name, a in arrays.items()}
         return call(arguments.pop("self"), **arguments)
 
     return converted

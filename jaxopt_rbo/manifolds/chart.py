@@ -1,6 +1,5 @@
 """The frames of all of a point's leaves, joined into one flat vector of coordinates."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import equinox as eqx
@@ -11,28 +10,34 @@ from jax import Array
 
 from jaxopt_rbo.linalg.dense import unfused
 from jaxopt_rbo.manifolds.base import Frame, Manifold
-
-Leaves = list[Array]
+from jaxopt_rbo.manifolds.packing import Leaves, Packing
 
 
 class Chart(eqx.Module):
     """What a solver sees of a pytree of manifolds: a flat space with the plain dot product.
 
-    One vector for all leaves makes every norm and coefficient a single scalar, and keeps the
-    solver's own code the same size however many leaves there are.
+    One vector for all leaves makes every norm and coefficient a single scalar. Points and tangent
+    vectors are lists of packs, with a manifold and a frame for each.
     """
 
     manifolds: tuple[Manifold, ...]
     frames: tuple[Frame, ...]
     dtype: np.dtype = eqx.field(static=True)
+    packing: Packing = eqx.field(static=True)
 
     @classmethod
-    def at(cls, manifolds: tuple[Manifold, ...], point: Leaves, dtype: np.dtype) -> "Chart":
+    def at(
+        cls,
+        manifolds: tuple[Manifold, ...],
+        point: Leaves,
+        dtype: np.dtype,
+        packing: Packing | None = None,
+    ) -> "Chart":
         frames = tuple(m.frame(x) for m, x in zip(manifolds, point, strict=True))
-        return cls(manifolds, frames, dtype)
+        return cls(manifolds, frames, dtype, packing or Packing.apart(point))
 
     def moved_to(self, point: Leaves) -> "Chart":
-        return Chart.at(self.manifolds, point, self.dtype)
+        return Chart.at(self.manifolds, point, self.dtype, self.packing)
 
     @property
     def point(self) -> Leaves:
@@ -96,21 +101,17 @@ class Chart(eqx.Module):
         return self.flatten(frame.mirror(moved, part) for (frame, moved), part in rows)
 
     def parts(self, m: Array) -> Leaves:
-        """The coordinates of each leaf, in its shape."""
+        """The coordinates of each pack, in its shape."""
         return [part for _, part in self._split(m)]
 
     def flatten(self, parts: Iterable[Array]) -> Array:
         """The inverse of `parts`."""
-        return jnp.concatenate([unfused(part).ravel().astype(self.dtype) for part in parts])
+        return self.packing.to_vector([unfused(part).astype(self.dtype) for part in parts])
 
     def extent(self) -> Array:
         """Coordinates as large as the point itself."""
         return self.flatten(frame.extent() for frame in self.frames)
 
     def _split(self, m: Array) -> list[tuple[Frame, Array]]:
-        ends = list(itertools.accumulate(x.size for x in self.point))
-        parts = jnp.split(m, ends[:-1]) if len(ends) > 1 else [m]
-        return [
-            (frame, part.reshape(frame.point.shape).astype(frame.point.dtype))
-            for frame, part in zip(self.frames, parts, strict=True)
-        ]
+        pairs = zip(self.frames, self.packing.from_vector(m), strict=True)
+        return [(frame, part.astype(frame.point.dtype)) for frame, part in pairs]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.manifolds.base import Shape
+from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
 
 
@@ -54,3 +54,7 @@ class Euclidean(EmbeddedManifold):
     def _sum(self, a: Array, keepdims: bool = False) -> Array:
         axes = None if self.axes is None else tuple(range(-self.axes, 0))
         return jnp.sum(a, axis=axes, keepdims=keepdims)
+
+
+def is_curved(manifold: Manifold) -> bool:
+    return type(manifold) is not Euclidean

@@ -15,6 +15,7 @@ from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import Euclidean
+from jaxopt_rbo.manifolds.packing import Leaves, Packing
 
 Path = tuple[str, ...]
 
@@ -54,16 +55,21 @@ def is_number_list(node: Any) -> bool:
 
 
 class Layout(eqx.Module):
-    """A pytree of points taken apart: its variables as a list, with a manifold for each."""
+    """A pytree of points taken apart: its variables as a list of packs.
+
+    Unless it was built with `packed=True`, each variable is a pack of its own.
+    """
 
     manifolds: tuple[Manifold, ...]
+    """One for each variable."""
     constants: PyTree
     """The pytree with None in place of each variable."""
     labels: tuple[str, ...] = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
+    packing: Packing = eqx.field(static=True)
 
     @classmethod
-    def of(cls, point: PyTree, manifold: PyTree, name: str) -> "Layout":
+    def of(cls, point: PyTree, manifold: PyTree, name: str, packed: bool = False) -> "Layout":
         """Match a manifold, a pytree prefix of manifolds or a path rule to the point's leaves."""
         variables, constants = eqx.partition(point, eqx.is_inexact_array)
         leaves, structure = jax.tree.flatten_with_path(variables)
@@ -90,25 +96,37 @@ class Layout(eqx.Module):
                     f"got {chosen!r}."
                 )
             chosen.check_shape(leaf.shape, label)
-        return cls(manifolds, constants, labels, structure)
+        arrays = [leaf for _, leaf in leaves]
+        packing = Packing.of(manifolds, arrays) if packed else Packing.apart(arrays)
+        return cls(manifolds, constants, labels, structure, packing)
+
+    @property
+    def pack_manifolds(self) -> tuple[Manifold, ...]:
+        return self.packing.for_packs(self.manifolds)
+
+    def pack(self, tree: PyTree) -> Leaves:
+        """The packs of a point or a tangent vector."""
+        return self.packing.pack(variables_of(tree))
 
     def rebuild(self, leaves: Sequence[Array]) -> PyTree:
-        """The point with these variables."""
+        """The point with these packs."""
         return eqx.combine(self.tangent_tree(leaves), self.constants)
 
     def tangent_tree(self, leaves: Sequence[Array]) -> PyTree:
-        """The leaves in the point's structure, with None for all that is not a variable."""
-        return jax.tree.unflatten(self.structure, leaves)
+        """The packs in the point's structure, with None for all that is not a variable."""
+        return jax.tree.unflatten(self.structure, self.packing.unpack(leaves))
 
-    def chart(self, leaves: Sequence[Array]) -> Chart:
-        return Chart.at(self.manifolds, list(leaves), jnp.result_type(*leaves))
+    def chart(self, leaves: Sequence[Array], dtype: np.dtype | None = None) -> Chart:
+        dtype = jnp.result_type(*leaves) if dtype is None else dtype
+        return Chart.at(self.pack_manifolds, list(leaves), dtype, self.packing)
 
     def contains(self, leaves: Sequence[Array]) -> Array:
-        pairs = zip(self.manifolds, leaves, strict=True)
+        pairs = zip(self.pack_manifolds, leaves, strict=True)
         return jnp.stack([jnp.all(manifold.contains(leaf)) for manifold, leaf in pairs]).all()
 
-    def require(self, leaves: Sequence[Array]) -> None:
+    def require(self, point: PyTree) -> None:
         """Raise for the first concrete variable that is off its manifold."""
+        leaves = variables_of(point)
         for manifold, label, leaf in zip(self.manifolds, self.labels, leaves, strict=True):
             manifold.require(leaf, label)
 

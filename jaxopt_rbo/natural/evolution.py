@@ -44,7 +44,7 @@ def by_rank(values: Array, table: np.ndarray) -> Array:
     sums = jnp.asarray(np.cumsum(np.insert(table, 0, 0, axis=0), 0), values.dtype)
     if len(values) <= 256:
         below, through = (
-            jnp.sum(is_(values, values[:, None]), 1) for is_ in (jnp.less, jnp.less_equal)
+            jnp.sum(is_(values[None], values[:, None]), 1) for is_ in (jnp.less, jnp.less_equal)
         )
     else:
         below, through = (jnp.searchsorted(jnp.sort(values), values, s) for s in ("left", "right"))

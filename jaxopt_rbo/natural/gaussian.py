@@ -55,7 +55,7 @@ class Gaussian(eqx.Module):
         """n points, along a new first axis of every leaf; without n, one point."""
         shape = (self.factor.size,) if n is None else (int(n), self.factor.size)
         noise = jax.random.normal(as_key(key), shape, self.factor.dtype)
-        return to_tree(self.mean, to_vector(self.mean) + self.factor.apply_transposed(noise))
+        return to_tree(self.mean, self.factor.colour(to_vector(self.mean), noise))
 
     def log_prob(self, x: PyTree) -> Array:
         """The log density at one point."""

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.flat_rule import is_curved
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.objective import Objective, Traced
 from jaxopt_rbo.linalg.branching import select, when
@@ -20,8 +19,8 @@ from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, Solution
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Leaves
-from jaxopt_rbo.manifolds.layout import variables_of
+from jaxopt_rbo.manifolds.euclidean import is_curved
+from jaxopt_rbo.manifolds.packing import Leaves
 from jaxopt_rbo.natural.gaussian import Gaussian, log_density
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Square
@@ -69,14 +68,15 @@ class _Fit:
     def __init__(self, objective: Objective, x0: PyTree, settings: Settings) -> None:
         self.objective, self.x0, self.settings = objective, x0, settings
         self.seed = seed_from(settings.key)
-        self.chart, size = objective.chart(variables_of(x0)), to_vector(x0).size
-        usual = 0.05 + size / 1000
+        self.chart = objective.chart(objective.start)
+        self.origin = self.chart.flatten(objective.start)
+        usual = 0.05 + self.origin.size / 1000
         self.tol = jnp.asarray(
             usual if settings.limits.tol is None else settings.limits.tol, objective.dtype
         )
 
     def begin(self) -> _Run:
-        objective, settings, x = self.objective, self.settings, variables_of(self.x0)
+        objective, settings, x = self.objective, self.settings, self.objective.start
         if (count := settings.components) is None:
             whole = objective if objective.whole else objective.at_step(jnp.int32(0))
 
@@ -92,7 +92,7 @@ class _Fit:
                 MinimizeCounts.zero(),
             )
             draws = normal(self.seed, (count, factor.size), factor.dtype)
-            means = to_vector(self.x0) + factor.apply_transposed(draws)
+            means = factor.colour(self.origin, draws)
         factors = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(means), *a.shape)), factor)
         q = Components(means, factors, jax.nn.log_softmax(jnp.zeros_like(means[:, 0])))
         status = first_status(
@@ -137,7 +137,7 @@ class _Fit:
         whitened = jax.vmap(lambda k, g: k.apply(g))(q.factors, slopes.reshape(draws.shape))
         if count > 1:
             return draws, losses.reshape(count, -1), whitened
-        return draws, losses + jax.vmap(log_density)(q.factors, draws), whitened - draws
+        return draws, losses[None] + jax.vmap(log_density)(q.factors, draws), whitened - draws
 
     def tick(self, run: _Run) -> _Run:
         report, q, steps = run.report, run.q, run.report.steps + 1
@@ -152,7 +152,7 @@ class _Fit:
             clean=jnp.int32(0),
         )
         new = select(usable, self._step(run, draws, losses, slopes), failed)
-        extent = jnp.maximum(norm(to_vector(self.x0)), self.settings.scale.astype(losses.dtype))
+        extent = jnp.maximum(norm(self.origin), self.settings.scale.astype(losses.dtype))
         widest = jnp.max(jax.vmap(lambda factor: factor.bound())(new.q.factors))
         ran_away = ~(widest + norm(new.q.means) < extent / self.objective.precision.eps**2)
         run = select(ran_away, run, new)
@@ -176,7 +176,7 @@ class _Fit:
         gap = jnp.minimum(run.of_means.gap + run.of_factors.gap, 10 * run.scatter)
         # Only at the end of a window, or noise would soon pass the test by chance.
         settled = (run.of_factors.steps == 0) & (run.trend.rise <= self.tol / 3) & (gap <= self.tol)
-        return settled & ((len(run.q.means) == 1) | (run.report.steps > 1.5 * _WEIGHTS_FROM))
+        return settled & ((len(run.q.means) == 1) | (run.report.steps > 3 * _WEIGHTS_FROM // 2))
 
     def _checked(self, run: _Run, settled: Array) -> tuple[_Run, Array]:
         """The run after any `recentre` that is due, and whether it is still settled."""

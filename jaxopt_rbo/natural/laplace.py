@@ -12,7 +12,7 @@ from jaxopt_rbo.linalg.dense import dot, noise
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.solution import MinimizeCounts
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Leaves
+from jaxopt_rbo.manifolds.packing import Leaves
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Dense
 from jaxopt_rbo.natural.newton import Metric, Preconditioned
@@ -72,7 +72,7 @@ def first_gaussian(
 
     def loss(number: Array) -> Array:
         mean, factor = candidate(number)
-        points = mean + factor.apply_transposed(jnp.concatenate([draws, -draws]))
+        points = factor.colour(mean, jnp.concatenate([draws, -draws]))
         value = jax.vmap(lambda w: objective(chart.parts(w))[0])(points).mean() - factor.log_det()
         return jnp.where(jnp.isfinite(value) & is_resolved(mean, factor), value, jnp.inf)
 

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.dense import beside
 from jaxopt_rbo.loop.inputs import as_key
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.natural.gaussian import Gaussian, log_density
@@ -30,10 +31,12 @@ class Components(eqx.Module):
 
     def log_prob(self, points: Array) -> Array:
         def under(mean: Array, factor: Factor) -> Array:
-            return log_density(factor, factor.inverse().apply_transposed(points - mean))
+            return log_density(
+                factor, factor.inverse().apply_transposed(points - beside(mean, points))
+            )
 
         each = jax.vmap(under, out_axes=-1)(self.means, self.factors)
-        return jax.nn.logsumexp(each + self.log_weights, -1)
+        return jax.nn.logsumexp(each + beside(self.log_weights, each), -1)
 
 
 class Mixture(eqx.Module):
@@ -77,7 +80,7 @@ class Mixture(eqx.Module):
     def variance(self) -> PyTree:
         """The marginal variances, in the structure of the mean."""
         within = jax.vmap(lambda factor: factor.variances())(self.stacked.factors)
-        between = (self.stacked.means - to_vector(self.mean)) ** 2
+        between = (self.stacked.means - to_vector(self.mean)[None]) ** 2
         return to_tree(self.like, self._average(within + between))
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
@@ -89,7 +92,7 @@ class Mixture(eqx.Module):
 
         def fill(points: Array, one: tuple[Array, Array, Factor]) -> tuple[Array, None]:
             index, mean, factor = one
-            return jnp.where(chosen == index, mean + factor.apply_transposed(noise), points), None
+            return jnp.where(chosen == index, factor.colour(mean, noise), points), None
 
         points, _ = jax.lax.scan(
             fill, noise, (jnp.arange(len(self)), stacked.means, stacked.factors)

@@ -143,7 +143,10 @@ class FixedStepNewton(MonitoredMethod):
             (self.probes, metric.fits),
         )
         learned = Metric(metric.factor.moved(step, "precision"), metric.fits + 1, metric.age)
-        products, grad_norm = metric.factor.products(self.probes) + is_new, norm(here.gradient)
+        products, grad_norm = (
+            metric.factor.products(self.probes) + jnp.int32(is_new),
+            norm(here.gradient),
+        )
         kept = run._replace(
             report=base._replace(counts=base.counts.plus(gradients=1, hessian_products=products))
         )

@@ -68,7 +68,7 @@ def _pivots(directions: Array) -> Array:
     def choose(carry: tuple[Array, Array], k: Array) -> tuple[tuple[Array, Array], Array]:
         rows, free = carry
         index = jnp.argmax(jnp.where(free, jnp.nan_to_num(jnp.abs(rows[k])), -1))
-        rows -= rows[:, index, None] * divide(rows[k], rows[k, index])
+        rows -= rows[:, index, None] * divide(rows[k], rows[k, index])[None]
         return (rows, free.at[index].set(False)), index.astype(jnp.int32)
 
     if not len(directions):

@@ -26,7 +26,7 @@ def recentre(
     draws = normal(seed, (_PAIRS + _JUDGING_PAIRS, mean.size), mean.dtype)
 
     def loss(shift: Array, half: Array) -> Array:
-        points = mean + factor.apply_transposed(shift + jnp.concatenate([half, -half]))
+        points = factor.colour(mean, shift[None] + jnp.concatenate([half, -half]))
         return -jax.vmap(lambda w: density(chart.parts(w))[0])(points).mean()
 
     origin = Chart.at((Euclidean(),), [jnp.zeros_like(mean)], mean.dtype)
@@ -46,4 +46,4 @@ def recentre(
     shift = jnp.nan_to_num(fractions[jnp.argmax(gains)] * solve.x)
     gradients = 2 * (_PAIRS + len(fractions) * _JUDGING_PAIRS)
     counts = MinimizeCounts(jnp.int32(gradients), 2 * _PAIRS * solve.products)
-    return mean + factor.apply_transposed(shift), gains.max(), counts
+    return factor.colour(mean, shift), gains.max(), counts

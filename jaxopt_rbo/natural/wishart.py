@@ -15,7 +15,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.flat_rule import CurvedPoint
 from jaxopt_rbo.descent.rules import as_transformation
-from jaxopt_rbo.linalg.dense import as_real, matmul, sym
+from jaxopt_rbo.linalg.dense import as_real, eye_like, matmul, sym
 from jaxopt_rbo.loop.inputs import as_key, as_setting
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.manifolds.spd import SPD
@@ -55,7 +55,11 @@ class Wishart(eqx.Module):
 
     @property
     def _halves(self) -> Array:
-        return jax.nn.softplus(self.shift) + jnp.arange(self.factor.size, 0, -1) / 2 - 0.5
+        return (
+            jax.nn.softplus(self.shift)
+            + jnp.arange(self.factor.size, 0, -1, self.shift.dtype) / 2
+            - 0.5
+        )
 
     def sample(self, key: Array, n: int | None = None) -> Array:
         """n matrices, or one, by Bartlett's decomposition. They are differentiable."""
@@ -63,7 +67,7 @@ class Wishart(eqx.Module):
         for_lengths, for_angles = jax.random.split(as_key(key))
         squares = 2 * jax.random.gamma(for_lengths, self._halves, (*lead, size), dtype)
         upper = jnp.triu(jax.random.normal(for_angles, (*lead, size, size), dtype), 1)
-        upper += jnp.sqrt(squares)[..., None] * jnp.eye(size, dtype=dtype)
+        upper += jnp.sqrt(squares)[..., None] * eye_like(upper)
         root = matmul(upper, self.factor.array)
         return sym(matmul(root.mT, root)) / self.degrees
 

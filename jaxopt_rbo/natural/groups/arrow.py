@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.dense import divide, matmul, norm, sym
+from jaxopt_rbo.linalg.dense import beside, divide, matmul, norm, sym
 from jaxopt_rbo.natural.groups.base import LONGEST_STEP, Factor
 from jaxopt_rbo.natural.groups.dense import inverse_root, times_transposed
 
@@ -49,17 +49,18 @@ class Arrow(Factor):
         return self.of(self.size, self.head, self.tail, self.dtype)  # type: ignore[return-value]
 
     def apply(self, v: Array) -> Array:
-        result = self.middle * v + matmul(v[..., self.tail], self.columns)
+        result = beside(self.middle, v) * v + matmul(v[..., self.tail], self.columns)
         return result.at[..., self.head].set(times_transposed(v, self.rows), unique_indices=True)
 
     def apply_transposed(self, v: Array) -> Array:
-        result = self.middle * v + matmul(v[..., self.head], self.rows)
+        result = beside(self.middle, v) * v + matmul(v[..., self.head], self.rows)
         return result.at[..., self.tail].add(times_transposed(v, self.columns), unique_indices=True)
 
     def compose(self, other: Self) -> Self:
         return self._with(
             rows=other.apply_transposed(self.rows),
-            columns=self.middle * other.columns + matmul(other.columns[:, self.tail], self.columns),
+            columns=self.middle[None] * other.columns
+            + matmul(other.columns[:, self.tail], self.columns),
             middle=self.middle * other.middle,
         )
 
@@ -67,7 +68,7 @@ class Arrow(Factor):
         one = self.identity()
         middle = one.middle / jnp.where(one.middle > 0, self.middle, 1)
         corner = jnp.linalg.inv(self.columns[:, self.tail])
-        columns = matmul(corner, one.columns - middle * self.columns)
+        columns = matmul(corner, one.columns - middle[None] * self.columns)
         below = self._with(rows=jnp.zeros_like(self.rows), columns=columns, middle=middle)
         rest = one.rows - below.apply_transposed(self.rows)
         return below._with(rows=matmul(jnp.linalg.inv(self.rows[:, self.head]), rest))
@@ -105,7 +106,7 @@ class Arrow(Factor):
     def _masked(self, head_rows: Array, tail_rows: Array, diagonal: Array) -> Self:
         """The natural gradient of a symmetric matrix, from the entries that it needs."""
         one = self.identity()
-        in_head, in_tail = one.rows.sum(0), one.columns.sum(0)
+        in_head, in_tail = one.rows.sum(0)[None], one.columns.sum(0)[None]
         return self._with(
             rows=head_rows * (1 - in_head / 2),
             columns=tail_rows * (1 - in_head - in_tail / 2),
@@ -115,17 +116,19 @@ class Arrow(Factor):
     def bound(self) -> Array:
         return norm(self.rows) + norm(self.columns) + jnp.max(jnp.abs(self.middle))
 
-    def clipped(self, radius: float = LONGEST_STEP) -> Self:
+    def clipped(self) -> Self:
         return self._with(
-            rows=_shortened(self.rows, radius),
-            columns=_shortened(self.columns, radius),
-            middle=jnp.clip(self.middle, -radius, radius),
+            rows=_shortened(self.rows),
+            columns=_shortened(self.columns),
+            middle=jnp.clip(self.middle, -LONGEST_STEP, LONGEST_STEP),
         )
 
     def from_diagonal(self, scales: Array) -> Self:
         one = self.identity()
         return one._with(
-            rows=one.rows * scales, columns=one.columns * scales, middle=one.middle * scales
+            rows=one.rows * scales[None],
+            columns=one.columns * scales[None],
+            middle=one.middle * scales,
         )
 
     def products(self, probes: int) -> int:
@@ -136,7 +139,7 @@ class Arrow(Factor):
 
     def curvature(self, hessian: Operator, probes: int, seed: ArrayLike) -> Self:
         one = self.identity()
-        signs = one.middle * self.probe_rows(probes, seed)
+        signs = one.middle[None] * self.probe_rows(probes, seed)
         products = self.whiten(hessian, jnp.concatenate([one.rows, one.columns, signs]))
         head, tail, rest = jnp.split(products, [len(one.rows), len(products) - len(signs)])
         return self._masked(head, tail, jnp.sum(signs * rest, 0))
@@ -147,9 +150,9 @@ class Arrow(Factor):
         if self.tail.size:
             products = self.whiten(hessian, one.columns)
             root = inverse_root(products[:, self.tail])
-            shear = -matmul(root.T, matmul(root, products * one.middle))
+            shear = -matmul(root.T, matmul(root, products * one.middle[None]))
             factor = one._with(columns=shear + matmul(root.T, one.columns)).compose(self)
-        signs = one.middle * self.probe_rows(probes, seed)
+        signs = one.middle[None] * self.probe_rows(probes, seed)
         seen = jnp.abs(jnp.sum(signs * factor.whiten(hessian, signs), 0))
         factor = one._with(middle=one.middle * jax.lax.rsqrt(1 - rate + rate * seen)).compose(
             factor
@@ -160,7 +163,7 @@ class Arrow(Factor):
         """The head's fixed point needs the inverse of all the rest: take one exact search to it."""
         one = self.identity()
         products = self.whiten(hessian, one.rows)
-        coupling = products * (1 - one.rows.sum(0))
+        coupling = products * (1 - one.rows.sum(0)[None])
         lengths = jax.vmap(norm)(coupling)[:, None]
         directions = divide(coupling, lengths)
         bends = jnp.sum(directions * self.whiten(hessian, directions), 1, keepdims=True)
@@ -170,5 +173,5 @@ class Arrow(Factor):
         return one._with(rows=matmul(inverse_root(curvature), rows)).compose(self)
 
 
-def _shortened(block: Array, radius: float) -> Array:
-    return block * (radius / jnp.maximum(norm(block), radius))
+def _shortened(block: Array) -> Array:
+    return block * (LONGEST_STEP / jnp.maximum(norm(block), LONGEST_STEP))

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.dense import noise
+from jaxopt_rbo.linalg.dense import beside, noise
 from jaxopt_rbo.manifolds.layout import variables_of
 
 LONGEST_STEP = 0.5
@@ -104,9 +104,9 @@ class Factor(eqx.Module):
         """The matrix times a positive number."""
         return self * scalar
 
-    def clipped(self, radius: float = LONGEST_STEP) -> Self:
-        """This step, shortened to about this spectral norm."""
-        return self * (radius / jnp.maximum(self.bound(), radius))
+    def clipped(self) -> Self:
+        """This step, shortened to a spectral norm of about `LONGEST_STEP`."""
+        return self * (LONGEST_STEP / jnp.maximum(self.bound(), LONGEST_STEP))
 
     def polynomial(self) -> Self:
         """`h(M) = I + M + M^2 / 2`, which is invertible for every step M."""
@@ -139,6 +139,10 @@ class Factor(eqx.Module):
         """`moved` by the natural gradient of `sum_i weights_i rows_i rows_i^T`."""
         return self.moved(self.outer(weights[:, None] * rows, rows).clipped())
 
+    def colour(self, mean: Array, noise: Array) -> Array:
+        """Standard normal noise as samples around this mean."""
+        return beside(mean, noise) + self.apply_transposed(noise)
+
     def covariance_times(self, v: Array) -> Array:
         return self.apply_transposed(self.apply(v))
 
@@ -166,7 +170,7 @@ class Factor(eqx.Module):
     def probe_rows(self, probes: int, seed: ArrayLike) -> Array:
         """Random signs, dealt in turn to the rows. Near neighbours then add no noise."""
         count = min(probes, self.size)
-        owned = jnp.arange(self.size) % count == jnp.arange(count)[:, None]
+        owned = jnp.arange(self.size)[None] % count == jnp.arange(count)[:, None]
         return jnp.where(owned, jnp.sign(noise(self.size, self.dtype, seed)), 0)
 
     def fitted(self, hessian: Operator, probes: int, seed: ArrayLike, rate: Array) -> Self:

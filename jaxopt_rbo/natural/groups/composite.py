@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.natural.groups.base import LONGEST_STEP, Factor
+from jaxopt_rbo.natural.groups.base import Factor
 
 
 class Composite(Factor):
@@ -42,8 +42,8 @@ class Composite(Factor):
     def exponential(self) -> Self:
         return self._each(lambda part: part.exponential())
 
-    def clipped(self, radius: float = LONGEST_STEP) -> Self:
-        return self._each(lambda part: part.clipped(radius))
+    def clipped(self) -> Self:
+        return self._each(lambda part: part.clipped())
 
     def bound(self) -> Array:
         return jnp.stack([self._lift(lambda p: p.bound())(p).sum() for p in self.parts]).sum()

@@ -67,9 +67,9 @@ class Dense(Square):
     def moved_along(self, rows: Array, weights: Array) -> Self:
         # The step has low rank, so `h(-M) K` needs no product of two full matrices.
         gram, half = times_transposed(rows, rows), weights / 2
-        length = jnp.sqrt(jnp.maximum(jnp.sum(half * gram**2 * half[:, None]), 1))
+        length = jnp.sqrt(jnp.maximum(jnp.sum(jnp.outer(half, half) * gram**2), 1))
         half = half / length
-        core = half[:, None] * gram * half / 2 - jnp.diag(half)
+        core = jnp.outer(half, half) * gram / 2 - jnp.diag(half)
         return self._with(self.array + matmul(matmul(core, rows).T, matmul(rows, self.array)))
 
     def fitted(self, hessian: Operator, probes: int, seed: ArrayLike, rate: Array) -> Self:
@@ -109,7 +109,7 @@ def inverse_root(curvature: Array) -> Array:
         values, vectors = jnp.linalg.eigh(curvature, symmetrize_input=False)
         rounding = jnp.finfo(values.dtype).eps * jnp.max(jnp.abs(values))
         roots = jax.lax.rsqrt(jnp.maximum(jnp.abs(values), _LEAST_CURVATURE + rounding))
-        return matmul(vectors * roots, vectors.T)
+        return matmul(vectors * roots[None], vectors.T)
 
     if not curvature.size:
         return curvature

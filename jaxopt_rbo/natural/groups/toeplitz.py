@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo.linalg.dense import beside
 from jaxopt_rbo.natural.groups.base import Factor
 
 
@@ -24,10 +25,10 @@ class Series(Factor):
         return Series(jnp.zeros_like(self.first_row).at[0].set(1))
 
     def apply(self, v: Array) -> Array:
-        return self._signal(self._spectrum(self.first_row).conj() * self._spectrum(v))
+        return self._signal(self._spectrum(beside(self.first_row, v)).conj() * self._spectrum(v))
 
     def apply_transposed(self, v: Array) -> Array:
-        return self._signal(self._spectrum(self.first_row) * self._spectrum(v))
+        return self._signal(self._spectrum(beside(self.first_row, v)) * self._spectrum(v))
 
     def compose(self, other: "Series") -> "Series":
         # The transform's rounding is relative to the largest entry, and could zero the diagonal.
