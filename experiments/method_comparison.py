@@ -37,7 +37,9 @@ def methods() -> dict[str, Method]:
         "RF2SA": Method(rbo.rf2sa(1.0, lower_learning_rate=2.0), 1000),
         "default, batches": Method(rbo.adaptive_soba(), 10_000, True),
         "RSHGD-HINV": Method(rbo.rshgd(0.1, lower_learning_rate=0.5), 10_000, True),
-        "RieSBO": Method(rbo.riesbo(0.1, lower_learning_rate=0.5, neumann_step=2.0), 10_000, True),
+        "RieSBO": Method(
+            rbo.riesbo(0.1, lower_learning_rate=0.5, linear_learning_rate=2.0), 10_000, True
+        ),
         "RF2SA, batches": Method(
             rbo.rf2sa(0.25, noise="both", penalty=10.0, lower_learning_rate=1.0), 10_000, True
         ),

@@ -24,16 +24,24 @@ from jaxopt_rbo.descent.method import Method
 from jaxopt_rbo.descent.minimize import run_method
 from jaxopt_rbo.descent.presets import dog, lbfgs
 from jaxopt_rbo.descent.stepping import StepMethod, Stepping
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.batches import Sampled, as_batches
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.inputs import as_args, as_count, as_key, as_length, as_setting, require_start
+from jaxopt_rbo.loop.inputs import (
+    as_args,
+    as_count,
+    as_length,
+    as_setting,
+    check_function,
+    require_start,
+)
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import as_point
 from jaxopt_rbo.natural.inference import Settings, run_inference
 from jaxopt_rbo.natural.structures import Structure, check_structure
 
-_MINIMIZE_STEPS, _INFER_STEPS = 10_000, 20_000
+_MINIMIZE_STEPS, _MINIMAX_STEPS, _INFER_STEPS = 10_000, 2000, 20_000
 _DEFAULT_SOLVER, _DEFAULT_BILEVEL_SOLVER = lbfgs(), implicit_lbfgs()
 
 
@@ -84,6 +92,7 @@ def minimize(
     Raises:
         ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
     """
+    check_function(fn, "fn", "rbo.minimize(fn, x0, args)")
     x0, batches = as_point(x0, "x0"), as_batches(batches, key)
     sampled = isinstance(batches, Sampled)
     if solver is None:
@@ -173,7 +182,7 @@ def minimax(
     x_manifold: PyTree = None,
     y_manifold: PyTree = None,
     tol: ArrayLike | None = None,
-    max_steps: int = 2000,
+    max_steps: int | None = None,
     has_aux: bool = False,
     history: bool = False,
     progress: bool = False,
@@ -184,6 +193,8 @@ def minimax(
     x, as it is where the maximiser is unique; at a kink the run ends STALLED. The other arguments,
     the result and its derivatives are as for `solve`.
     """
+    check_function(fn, "fn", "rbo.minimax(fn, x0, y0, args)")
+    max_steps = _MINIMAX_STEPS if max_steps is None else max_steps
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
     manifolds = x_manifold, y_manifold
@@ -233,6 +244,7 @@ def infer(
         history: whether to record every step in `sol.history`.
         progress: whether to show a bar.
     """
+    check_function(log_density, "log_density", "rbo.infer(log_density, x0, args)")
     check_structure(structure, optional=True)
     x0, sources = as_point(x0, "x0"), as_batches(batches, key)
     if components is not None:

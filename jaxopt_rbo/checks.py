@@ -15,7 +15,8 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.objective import Objective, evaluate, linearize
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
-from jaxopt_rbo.loop.inputs import as_args, as_key
+from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.loop.inputs import as_args
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
@@ -129,7 +130,7 @@ def _setup(
 ) -> tuple[Objective, Chart, Callable[[Array], Array]]:
     """The objective, the chart at x, and for each leaf a random direction as long as it."""
     x = as_point(x, "x")
-    objective = Objective(fn, x, manifold, as_args(args), packed=False)
+    objective = Objective(fn, x, manifold, as_args(args), start_name="x", packed=False)
     objective.layout.require(x)
     chart = objective.chart(objective.start)
     extent = chart.extent()

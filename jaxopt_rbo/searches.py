@@ -16,8 +16,16 @@ from jaxopt_rbo.blackbox.ask_tell import Search
 from jaxopt_rbo.blackbox.session import Request, run_search
 from jaxopt_rbo.blackbox.strategy import Strategy
 from jaxopt_rbo.descent.flat_rule import module_of
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.batches import as_batches
-from jaxopt_rbo.loop.inputs import MAX_COUNT, as_args, as_count, as_key, as_length, require_start
+from jaxopt_rbo.loop.inputs import (
+    MAX_COUNT,
+    as_args,
+    as_count,
+    as_length,
+    check_function,
+    require_start,
+)
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 from jaxopt_rbo.natural.evolution import structured_nes
@@ -72,6 +80,7 @@ def search(
     Raises:
         ValueError: if a concrete start is off its manifold or outside the bounds.
     """
+    check_function(fn, "fn", "rbo.search(fn, x0, args)")
     sources = as_batches(batches, key)
     if solver is None and sources is not None:
         solver = structured_nes()
@@ -79,11 +88,7 @@ def search(
     population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
     rows = as_length(request.budget, history, "history", "budget")
     rows = None if rows is None else (rows - 1) // population
-    try:
-        solution = run_search(fn, as_args(args), request, sources, has_aux, rows, bool(progress))
-    except jax.errors.JAXTypeError as error:
-        error.add_note("For a function that JAX cannot trace, use rbo.ask_tell.")
-        raise
+    solution = run_search(fn, as_args(args), request, sources, has_aux, rows, bool(progress))
     require_start(solution.status_code, (request.x0, request.manifold, "x0"))
     return solution
 

@@ -25,19 +25,15 @@ PROBLEM = rbo.Bilevel(
 )
 
 
-@contextlib.contextmanager
-def strictly():
-    with (
-        jax.numpy_dtype_promotion("strict"),
-        jax.numpy_rank_promotion("raise"),
-        jax.checking_leaks(),
-    ):
-        yield
-
-
 def traced_strictly(fn, *args):
-    with strictly():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         return jax.jit(fn).trace(*args)
+
+
+def run_strictly(fn, *args):
+    with jax.checking_leaks():
+        traced = traced_strictly(fn, *args)
+    return traced.lower().compile()(*args)
 
 
 def density(x, target):
@@ -74,7 +70,7 @@ def test_in_a_chain_under_jit_vmap_and_scan(name):
         return loss(end[0] if kind == "solve" else end, target)
 
     targets = np.stack([TARGET, np.nan * TARGET, TARGET])
-    ends = traced_strictly(jax.vmap(run), targets).lower().compile()(targets)
+    ends = run_strictly(jax.vmap(run), targets)
     assert ends[0] == ends[2] < 0.8 * loss(START, TARGET)
 
 
@@ -119,7 +115,7 @@ CALLS["default search"] = lambda t, key: rbo.search(loss, START, (t,), bounds=(-
 @pytest.mark.parametrize("name", CALLS)
 def test_a_lane_depends_only_on_its_own_data_and_key(name):
     inputs = np.stack([TARGET, np.nan * TARGET, TARGET, TARGET]), jnp.stack([KEY] * 3 + [OTHER_KEY])
-    lanes = traced_strictly(jax.vmap(CALLS[name]), *inputs).lower().compile()(*inputs)
+    lanes = run_strictly(jax.vmap(CALLS[name]), *inputs)
     points = lanes.x["w"]
     assert lanes.status[1] == rbo.Status.NON_FINITE
     assert points.dtype == lanes.value.dtype == np.float32

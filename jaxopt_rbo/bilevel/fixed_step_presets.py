@@ -83,7 +83,7 @@ def riebo(
     learning_rate: Rate = 0.1,
     lower_steps: int = 20,
     *,
-    cg_steps: int = 5,
+    max_linear_steps: int = 5,
     lower_learning_rate: Rate | None = None,
     move: Move = "retract",
 ) -> optax.GradientTransformationExtraArgs:
@@ -91,7 +91,7 @@ def riebo(
 
     It follows our recollection of RieBO, and has not been checked line by line against the paper.
     """
-    estimator = parts.cg(cg_steps, tol=0.0, warm_start=True)
+    estimator = parts.cg(max_linear_steps, tol=0.0, warm_start=True)
     return rhgd(
         learning_rate,
         lower_steps,
@@ -105,19 +105,20 @@ def riesbo(
     learning_rate: Rate = 0.1,
     lower_steps: int = 5,
     *,
-    neumann_step: ArrayLike | None = None,
-    terms: int = 30,
+    linear_learning_rate: ArrayLike | None = None,
+    max_linear_steps: int = 30,
     lower_learning_rate: Rate | None = None,
     move: Move = "retract",
 ) -> optax.GradientTransformationExtraArgs:
     """`rshgd` with the random Neumann estimator, after Li and Ma (arXiv:2402.02019).
 
     The estimator is that of their code, except that the first term can be drawn too. The rest has
-    not been checked line by line against the paper. `neumann_step` defaults to the first lower
-    step size.
+    not been checked line by line against the paper. `max_linear_steps` counts the terms of the sum,
+    and `linear_learning_rate` is its step size, by default the first lower one.
     """
     _, lower = _rates(learning_rate, lower_learning_rate)
-    estimator = parts.random_neumann(_first(lower) if neumann_step is None else neumann_step, terms)
+    rate = _first(lower) if linear_learning_rate is None else linear_learning_rate
+    estimator = parts.random_neumann(rate, max_linear_steps)
     return rshgd(
         learning_rate, lower_steps, estimator=estimator, lower_learning_rate=lower, move=move
     )

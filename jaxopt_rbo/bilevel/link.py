@@ -54,7 +54,7 @@ class Link(eqx.Module):
         x, y = as_params(params, "params"), [jnp.copy(leaf) for leaf in variables_of(self.y0)]
         Layout.of(x, self.problem.x_manifold, "params").require(x)
         layout, v = Layout.of(self.y0, self.problem.y_manifold, "y0"), zero_coordinates(y, x)
-        layout.require(y)
+        layout.require(self.y0)
         unknown, running = jnp.full((), jnp.nan, v.dtype), jnp.int32(Status.RUNNING)
         memory = self.inner.empty_memory(y, v)
         return LinkState(
@@ -81,7 +81,7 @@ def _update(
     link: Link, state: LinkState, x: PyTree, args: tuple[Any, ...]
 ) -> tuple[PyTree, LinkState]:
     y0 = eqx.combine(state.y, link.y0)
-    oracles = Oracles(link.problem, x, y0, args, link.has_aux)
+    oracles = Oracles(link.problem, x, y0, args, link.has_aux, start_names=("params", "y0"))
 
     def run() -> tuple[PyTree, LinkState]:
         chart, y = oracles.x_chart(oracles.start[0]), oracles.y_chart(oracles.start[1])

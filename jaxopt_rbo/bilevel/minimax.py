@@ -23,7 +23,7 @@ from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Report, Solution
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.loop.tracing import check_output, check_signature
+from jaxopt_rbo.loop.tracing import call_objective, check_signature
 from jaxopt_rbo.manifolds.packing import Leaves
 
 _METHOD = Searching(QuasiNewton(None))
@@ -51,9 +51,10 @@ def run_minimax(
     check_signature(fn, "fn", ("x", "y"), len(args))
 
     def negated(*inputs: Any) -> Array:
-        return -check_output(fn(*inputs), "fn", has_aux)[0]
+        return -call_objective(fn, inputs, "fn", has_aux)[0]
 
     oracles = Oracles(Bilevel(fn, negated, *manifolds), x0, y0, args, has_aux, upper_name="fn")
+    oracles.require_gradient()
 
     def run() -> Solution:
         x, y = oracles.start

@@ -17,7 +17,7 @@ from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.batches import Sampled, averageable, seed_of
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
-from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
+from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision, no_gradient
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -42,9 +42,10 @@ class Oracles:
         batches: LevelBatches | None = None,
         key: Array | None = None,
         upper_name: str = "upper",
+        start_names: tuple[str, str] = ("x0", "y0"),
     ) -> None:
-        self.x_layout = Layout.of(x, problem.x_manifold, "x", packed=True)
-        self.y_layout = Layout.of(y, problem.y_manifold, "y", packed=True)
+        self.x_layout = Layout.of(x, problem.x_manifold, start_names[0], packed=True)
+        self.y_layout = Layout.of(y, problem.y_manifold, start_names[1], packed=True)
         self.args, self.seed = args, seed_of(key)
         self.start = x, y = self.x_layout.pack(x), self.y_layout.pack(y)
         self.dtype = jnp.result_type(*x, *y)
@@ -55,8 +56,8 @@ class Oracles:
 
         def call(level: int, x: Leaves, y: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
             fn, name, has_aux = levels[level]
-            output = fn(self.x_layout.rebuild(x), self.y_layout.rebuild(y), *batch, *args)
-            value, aux = check_output(output, name, has_aux)
+            inputs = self.x_layout.rebuild(x), self.y_layout.rebuild(y), *batch, *args
+            value, aux = call_objective(fn, inputs, name, has_aux)
             dtypes.append(value.dtype)
             return value.astype(self.dtype), averageable(aux) if batches else aux
 
@@ -88,6 +89,14 @@ class Oracles:
 
     def blank_aux(self) -> PyTree:
         return (self.sampled or self.whole)[0].zeros()[1]
+
+    def require_gradient(self) -> None:
+        """Raise unless x reaches the upper objective, directly or through y."""
+        upper, lower = (part.has_gradient for part in self.sampled or self.whole)
+        if not any(upper):
+            raise no_gradient("The upper objective", "x or y")
+        if not (upper[0] or lower[0]):
+            raise no_gradient("The lower objective, like the upper,", "x")
 
     def ask(self, fn: Callable[..., PyTree], name: str, x: Chart, y: Chart, m: Array) -> Array:
         """Apply a user's `fn(x, y, r, *args)` to the tangent vector r at y with coordinates m."""

@@ -16,7 +16,7 @@ from jaxopt_rbo.descent.bridge import bare_rule
 from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.method import MonitoredMethod
 from jaxopt_rbo.descent.presets import adanorm
-from jaxopt_rbo.loop.inputs import as_count, as_setting
+from jaxopt_rbo.loop.inputs import as_count, as_setting, check_function
 
 
 def descent(
@@ -48,8 +48,7 @@ def descent(
 
 def closed_form(solution: Callable[..., Any]) -> LowerSolver:
     """A lower solver: your `solution(x, *args)`, which returns y. It is never differentiated."""
-    if not callable(solution):
-        raise TypeError(f"solution must be a function of (x, *args), got {solution!r}.")
+    check_function(solution, "solution", "solution(x, *args)")
     return ClosedForm(solution)
 
 
@@ -60,6 +59,8 @@ def exact(inverse: Callable[..., Any] | None = None) -> Estimator:
         inverse: a closed form in its place: `inverse(x, y, u, *args)` returns `H^-1 u`, where u and
             the result are tangent vectors at y.
     """
+    if inverse is not None:
+        check_function(inverse, "inverse", "inverse(x, y, u, *args)")
     return Exact(inverse)
 
 
@@ -88,17 +89,21 @@ def gd(
     return GradientDescent(solver)
 
 
-def neumann(step_size: ArrayLike = 0.1, terms: int = 50) -> Estimator:
-    """`v = s (u + (I - s H) u + ...)`, with this many terms. s must be below `2 / |H|`."""
-    return Neumann(as_setting(step_size, "step_size"), as_count(terms, "terms", least=1), False)
+def neumann(learning_rate: ArrayLike = 0.1, terms: int = 50) -> Estimator:
+    """`v = s (u + (I - s H) u + ...)`, with this many terms; s, the rate, is below `2 / |H|`."""
+    return Neumann(
+        as_setting(learning_rate, "learning_rate"), as_count(terms, "terms", least=1), False
+    )
 
 
-def random_neumann(step_size: ArrayLike = 0.1, terms: int = 30) -> Estimator:
+def random_neumann(learning_rate: ArrayLike = 0.1, terms: int = 30) -> Estimator:
     """One term of `neumann` at random, times `terms`, so that its mean is that sum.
 
     Each of the term's factors has a batch of its own.
     """
-    return Neumann(as_setting(step_size, "step_size"), as_count(terms, "terms", least=1), True)
+    return Neumann(
+        as_setting(learning_rate, "learning_rate"), as_count(terms, "terms", least=1), True
+    )
 
 
 def unrolled(steps: int = 20) -> Estimator:

@@ -13,7 +13,7 @@ from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner
 from jaxopt_rbo.bilevel.quasi_newton import QuasiNewton
 from jaxopt_rbo.bilevel.single_loop import AdaptiveSingleLoop
 from jaxopt_rbo.descent.rules import AdaNorm, as_transformation
-from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice
+from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice, check_function
 
 
 def implicit_lbfgs(
@@ -34,6 +34,8 @@ def implicit_lbfgs(
     """
     if memory_size is not None:
         memory_size = int(as_count(memory_size, "memory_size", least=1))
+    if preconditioner is not None:
+        check_function(preconditioner, "preconditioner", "preconditioner(x, y, r, *args)")
     return as_transformation(QuasiNewton(memory_size, preconditioner))
 
 

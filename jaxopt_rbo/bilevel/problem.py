@@ -1,5 +1,6 @@
 """The statement of a bilevel problem."""
 
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.loop.batches import as_batches
+from jaxopt_rbo.loop.inputs import check_function
 
 
 class Bilevel(eqx.Module):
@@ -32,8 +34,7 @@ class Bilevel(eqx.Module):
 
     def __check_init__(self) -> None:
         for name, fn in (("upper", self.upper), ("lower", self.lower)):
-            if not callable(fn):
-                raise TypeError(f"{name} must be a function of (x, y, *args), got {fn!r}.")
+            check_function(fn, name, "rbo.Bilevel(upper, lower, x_manifold, y_manifold)")
 
 
 class LevelBatches(NamedTuple):
@@ -52,4 +53,7 @@ def as_level_batches(batches: PyTree, key: Array | None) -> LevelBatches | None:
 
 def check_problem(problem: Any) -> None:
     if not isinstance(problem, Bilevel):
-        raise TypeError(f"problem must be an rbo.Bilevel(upper, lower), got {problem!r}.")
+        raise TypeError(
+            f"problem must be an rbo.Bilevel(upper, lower), and comes first; "
+            f"got {reprlib.repr(problem)}."
+        )

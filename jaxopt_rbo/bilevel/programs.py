@@ -37,6 +37,7 @@ def run_solver(
     history_steps: int | None,
 ) -> Solution:
     oracles = Oracles(problem, x0, y0, args, has_aux, batches, key)
+    oracles.require_gradient()
 
     def run() -> Solution:
         memory = method.init((x0, y0)).memory
@@ -63,7 +64,7 @@ def exact_hypergradient(
     problem: Bilevel, x: PyTree, y0: PyTree, args: tuple[Any, ...], cap: Array, has_aux: bool
 ) -> tuple[PyTree, Array]:
     """The gradient and a status, which is RUNNING if all went well."""
-    oracles = Oracles(problem, x, y0, args, has_aux)
+    oracles = Oracles(problem, x, y0, args, has_aux, start_names=("x", "y0"))
     x, y = oracles.start
 
     def run() -> tuple[PyTree, Array]:

@@ -16,7 +16,7 @@ from jaxopt_rbo.linalg.dense import noise
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_count
 from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.loop.tracing import check_output
+from jaxopt_rbo.loop.tracing import call_objective
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 
 
@@ -29,7 +29,7 @@ class _Reduced(eqx.Module):
         x, problem, method = as_point(x, "x"), self.problem, Searching(QuasiNewton(None))
         setting = problem.y_manifold, None, method, Limits(None, self.max_steps)
         lower = run_method(_lower, self.y0, (problem, x, args), *setting, False, None, None)
-        value, _ = check_output(problem.upper(x, lower.x, *args), "upper", False)
+        value, _ = call_objective(problem.upper, (x, lower.x, *args), "upper")
         solved = lower.converged | (lower.status_code == Status.PRECISION_LIMIT)
         return value * jnp.where(solved, 1, jnp.nan).astype(value.dtype)
 

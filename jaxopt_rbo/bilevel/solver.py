@@ -104,7 +104,7 @@ def _update(
     batches: LevelBatches | None,
     key: Array | None,
 ) -> tuple[tuple[PyTree, PyTree], SolverState]:
-    oracles = Oracles(problem, x, y, args, has_aux, batches, key)
+    oracles = Oracles(problem, x, y, args, has_aux, batches, key, start_names=("x", "y"))
 
     def step() -> tuple[Leaves, Leaves, PyTree, Report]:
         return solver.step(

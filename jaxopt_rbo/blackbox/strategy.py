@@ -19,7 +19,7 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
-from jaxopt_rbo.loop.inputs import as_key, as_params
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -101,6 +101,10 @@ class Strategy(SelfEvaluating):
     scale: PyTree = eqx.field(default=None, kw_only=True)
     key: Array | None = eqx.field(default=None, kw_only=True)
 
+    def __check_init__(self) -> None:
+        if self.key is not None:
+            as_key(self.key)
+
     @abc.abstractmethod
     def population(self, size: int) -> int:
         """The evaluations in each batch, for this many coordinates."""
@@ -131,7 +135,7 @@ class Strategy(SelfEvaluating):
         return View(space, space.layout.chart(space.layout.pack(params)), best, jnp.int32(ENDLESS))
 
     def init(self, params: PyTree) -> SolverState:
-        view = self._view(as_params(params, "params"))
+        view = self._view(self.checked(params))
         memory = seed_from(as_key(self.key)), self.begin(view)
         return SolverState.start(SearchCounts.zero(), memory, view.dtype)
 

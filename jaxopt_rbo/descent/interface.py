@@ -13,6 +13,8 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Report, SolverState
 from jaxopt_rbo.loop.tracing import bind_keywords
+from jaxopt_rbo.manifolds.euclidean import is_curved
+from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
 
 
@@ -30,6 +32,14 @@ class SelfEvaluating(eqx.Module):
         self, objective: Objective, x: Leaves, state: SolverState
     ) -> tuple[Leaves, PyTree, Report]:
         """One step: the new point, the memory and a report."""
+
+    def checked(self, params: PyTree) -> PyTree:
+        """The point given to `init`. Raises if it is off its manifold."""
+        x = as_params(params, "params")
+        layout = Layout.of(x, self.manifold, "params")
+        if any(map(is_curved, layout.manifolds)):
+            layout.require(x)
+        return x
 
     def update(
         self,
@@ -58,7 +68,9 @@ def _update(
     args: tuple[Any, ...],
     has_aux: bool,
 ) -> tuple[PyTree, SolverState]:
-    objective = Objective(fn, x, solver.manifold, args, has_aux, name="value_fn")
+    objective = Objective(
+        fn, x, solver.manifold, args, has_aux, name="value_fn", start_name="params"
+    )
     point, memory, report = solver.advance(objective, objective.start, state)
     moves = jax.tree.map(jnp.subtract, point, objective.start)
     return objective.layout.tangent_tree(moves), state.after(report, memory)

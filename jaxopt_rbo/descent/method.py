@@ -13,7 +13,6 @@ from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision, Progress
 from jaxopt_rbo.loop.driver import Limits, Report, run_to_step
-from jaxopt_rbo.loop.inputs import as_params
 from jaxopt_rbo.loop.solution import MinimizeCounts, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -37,6 +36,10 @@ class Run(NamedTuple):
 
 class Method(eqx.Module):
     """A way to minimise, one evaluation a tick."""
+
+    @property
+    def needs_gradient(self) -> bool:
+        return True
 
     @abc.abstractmethod
     def first_memory(self, objective: Objective, x: Chart) -> PyTree:
@@ -76,15 +79,16 @@ def judge(
     """
     report, progress, extent = run.report, run.progress, run.x.extent()
     value, grad_norm, stuck = report.value, report.grad_norm, obstacle == Status.STALLED
-    tol = limits.tol
+    tol, growth = limits.tol, precision.size(extent) / run.first_size
+    ran_away = progress.ran_away(value, growth, precision)
     if tol is None:
         progress, tol = progress.default_tol(
             value, run.gradient, remaining, extent, moved, stuck, precision
         )
-    growth = precision.size(extent) / run.first_size
+        ran_away |= progress.slides_off(grad_norm, precision) & (growth > 1)
     status = first_status(
         (~(jnp.isfinite(value) & jnp.isfinite(grad_norm)), Status.NON_FINITE),
-        (progress.ran_away(value, growth, precision), Status.DIVERGED),
+        (ran_away, Status.DIVERGED),
         (grad_norm <= tol, Status.CONVERGED),
         (obstacle != Status.RUNNING, obstacle),
         (report.steps >= limits.max_steps, Status.MAX_STEPS),
@@ -126,7 +130,7 @@ class MonitoredMethod(Method, SelfEvaluating):
         return run._replace(report=report._replace(status=status))
 
     def init(self, params: PyTree) -> SolverState:
-        x = variables_of(as_params(params, "params"))
+        x = variables_of(self.checked(params))
         dtype = jnp.result_type(*x)
         memory = self.empty_memory(sum(leaf.size for leaf in x), dtype), Progress.start(dtype)
         return SolverState.start(MinimizeCounts.zero(), memory, dtype)

@@ -23,6 +23,7 @@ from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.tracing import no_gradient
 
 
 @eqx.filter_jit
@@ -39,6 +40,8 @@ def run_method(
     unrolled_steps: int | None,
 ) -> Solution:
     objective = Objective(fn, x0, manifold, args, has_aux, batches)
+    if method.needs_gradient and not objective.has_gradient:
+        raise no_gradient("fn", "x")
     limits = limits.as_type(objective.dtype)
 
     def run() -> Solution:

@@ -13,7 +13,7 @@ from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.batches import Batches, Stacked, averageable
 from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.staging import Staged, stage
-from jaxopt_rbo.loop.tracing import check_output, check_signature, full_precision
+from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -66,16 +66,17 @@ class Objective:
         has_aux: bool = False,
         batches: Batches | None = None,
         name: str = "fn",
+        start_name: str = "x0",
         packed: bool = True,
     ) -> None:
         check_signature(fn, name, ("x",) if batches is None else ("x", "batch"), len(args))
-        self.layout, self.batches = Layout.of(x, manifold, "x", packed), batches
+        self.layout, self.batches = Layout.of(x, manifold, start_name, packed), batches
         self.start = x = self.layout.pack(x)
         self.args, self.dtype = args, jnp.result_type(*x)
         dtypes = [leaf.dtype for leaf in x]
 
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
-            value, aux = check_output(fn(self.layout.rebuild(x), *batch, *args), name, has_aux)
+            value, aux = call_objective(fn, (self.layout.rebuild(x), *batch, *args), name, has_aux)
             dtypes.append(value.dtype)
             aux = averageable(aux) if isinstance(batches, Stacked) else aux
             return value.astype(self.dtype), aux
@@ -111,9 +112,17 @@ class Objective:
         return lambda x: part.finish(part.data, batch, x)
 
     def blank_aux(self) -> PyTree:
-        staged = self.whole or self.part
+        return self._staged.zeros()[1]
+
+    @property
+    def has_gradient(self) -> bool:
+        return self._staged.has_gradient[1]
+
+    @property
+    def _staged(self) -> Staged:
+        staged = self.part or self.whole
         assert staged is not None
-        return staged.zeros()[1]
+        return staged
 
 
 class Traced(Objective):

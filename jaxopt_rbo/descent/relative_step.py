@@ -53,9 +53,7 @@ _ADAM = optax.scale_by_adam(eps=1e-30)
 # Optax raises a float to an integer step count, which strict promotion would refuse.
 _LENIENT_ADAM = _ADAM._replace(update=jax.numpy_dtype_promotion("standard")(_ADAM.update))
 
-RELATIVE_ADAM = optax.chain(
-    _LENIENT_ADAM, optax.GradientTransformation(_init, _update)
-)
+RELATIVE_ADAM = optax.chain(_LENIENT_ADAM, optax.GradientTransformation(_init, _update))
 """Adam's direction, times a share of each leaf's largest typical entry so far, fading as `1 / t`.
 
 It is one object, so that every solver that uses it shares a compiled program.

@@ -26,6 +26,8 @@ class _Bound(eqx.Module):
     name: str = eqx.field(static=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 2 and _is_state(args[2]) and not _is_state(args[1]):
+            raise TypeError("state and params are swapped: call update(updates, state, params).")
         return getattr(self.owner, self.name)(*args, **kwargs)
 
     def __hash__(self) -> int:
@@ -33,6 +35,13 @@ class _Bound(eqx.Module):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+
+def _is_state(node: Any) -> bool:
+    """Optax's states and ours are tuples named `...State`, or plain tuples of those."""
+    if type(node) is tuple:
+        return any(map(_is_state, node))
+    return isinstance(node, tuple) and type(node).__name__.endswith("State")
 
 
 class FixedStep(eqx.Module):
@@ -132,5 +141,7 @@ def _zero_for(params: PyTree) -> Array:
 
 
 def _length(tree: PyTree) -> Array:
+    if tree is None:
+        raise TypeError("This rule takes gradients: call update(gradients, state, params).")
     flat = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
     return norm(flat.astype(jnp.promote_types(flat.dtype, jnp.float32)))

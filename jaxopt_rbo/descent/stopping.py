@@ -97,6 +97,13 @@ class Progress(NamedTuple):
         scale = jnp.abs(self.first_value) + self.first_norm
         return (value < -scale / precision.eps**2) | (size > precision.eps**-2)
 
+    def slides_off(self, grad_norm: Array, precision: Precision) -> Array:
+        """Whether the gradient is about to underflow while the steps stay long, as on `exp(-x)`."""
+        # In float64, `norm` squares the entries.
+        least = 1e-138 if precision.eps < 1e-10 else 1e-31
+        faded = grad_norm < jnp.minimum(least, precision.eps**2 * self.first_norm)
+        return faded & (grad_norm > 0) & (self.calm == 0)
+
     def climbed(self, value: Array, grad_norm: Array) -> Array:
         """Whether the run is far worse off than at its start."""
         return (value > self.first_value) & (grad_norm > 1e3 * self.first_norm)

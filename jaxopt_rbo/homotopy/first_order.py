@@ -19,7 +19,6 @@ from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.inputs import as_params
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -44,6 +43,10 @@ class Homotopy(StepMethod, SelfEvaluating):
     key: Array
     samples: int = eqx.field(static=True)
     keep: str = eqx.field(static=True)
+
+    @property
+    def needs_gradient(self) -> bool:
+        return self.smoothed is None
 
     def _first_stage(self, layout: Layout, x: Chart) -> Stage:
         return self.continuation.start(layout, x, self.scale.astype(x.dtype))
@@ -109,7 +112,7 @@ class Homotopy(StepMethod, SelfEvaluating):
         return select(stays, run, run._replace(report=moved, x=run.x.moved_to(point)))
 
     def init(self, params: PyTree) -> SolverState:
-        x = as_params(params, "params")
+        x = self.checked(params)
         layout = Layout.of(x, self.manifold, "params")
         chart = layout.chart(variables_of(x))
         return SolverState.start(

@@ -13,8 +13,9 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.homotopy import estimators
 from jaxopt_rbo.linalg.draws import seed_from
-from jaxopt_rbo.loop.inputs import as_args, as_count, as_key, as_setting, check_choice
-from jaxopt_rbo.loop.tracing import check_output, check_signature
+from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.loop.inputs import as_args, as_count, as_setting, check_choice, check_function
+from jaxopt_rbo.loop.tracing import call_objective, check_signature
 from jaxopt_rbo.manifolds.layout import Layout, as_point
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -61,6 +62,7 @@ def smooth(
         manifold: as for `rbo.minimize`. The noise is drawn in the tangent space, and retracted.
         key: draws the directions. The default is a fixed one.
     """
+    check_function(fn, "fn", "smooth(fn, x, t, args)")
     check_choice(estimator, "estimator", ("antithetic", "forward", "gradients", "exact"))
     x, t = as_point(x, "x"), as_setting(t, "t", zero_allowed=True)
     if manifold is not None:
@@ -74,7 +76,7 @@ def closed_form(
 ) -> Callable[[Leaves, Array], Array]:
     """A user's F, as a function of a point's leaves and t."""
     check_signature(smoothed, name, ("x", "t"), len(args))
-    return lambda x, t: check_output(smoothed(layout.rebuild(x), t, *args), name, False)[0]
+    return lambda x, t: call_objective(smoothed, (layout.rebuild(x), t, *args), name)[0]
 
 
 @eqx.filter_jit

@@ -10,8 +10,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import scramble
-from jaxopt_rbo.loop.inputs import as_key
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.jaxprs import footprint
+from jaxopt_rbo.loop.tracing import check_signature
 from jaxopt_rbo.manifolds.layout import is_number_list
 
 _BYTES_AT_ONCE = 2**26
@@ -58,11 +59,13 @@ class Sampled(eqx.Module):
     key: Array
 
     def at(self, step: Array) -> PyTree:
-        jaxpr = jax.make_jaxpr(self.sample)(self.key).jaxpr
-        if not any(
-            var is jaxpr.invars[0]
-            for var in [*jaxpr.outvars, *(v for e in jaxpr.eqns for v in e.invars)]
-        ):
+        check_signature(self.sample, "batches", ("key",), 0)
+        traced, batch = jax.make_jaxpr(self.sample, return_shape=True)(self.key)
+        jaxpr = traced.jaxpr
+        if not any(leaf.size for leaf in jax.tree.leaves(batch)):
+            raise ValueError("batches returns an empty batch. Draw at least one row.")
+        read = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
+        if not any(var is jaxpr.invars[0] for var in read):
             raise TypeError(
                 "batches ignores its key. It is traced once, so it must draw with jax.random."
             )

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import reprlib
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import Layout, as_point, is_number_list
 
@@ -99,6 +101,12 @@ def _constant(value: float, dtype: np.dtype) -> Array:
         return jax.device_put(np.asarray(value, dtype))
 
 
+def as_draws(key: Any, n: Any) -> tuple[Array, tuple[int, ...]]:
+    """The key and the leading shape for `sample(key, n)`."""
+    key = as_key(key, required=True)
+    return key, () if n is None else (int(as_count(n, "n")),)
+
+
 def as_length(count: Any, wanted: bool, option: str, name: str = "max_steps") -> int | None:
     """A count as a shape, for an option that needs one."""
     if wanted and isinstance(count, jax.core.Tracer):
@@ -113,23 +121,9 @@ def require_start(status: Array, *starts: tuple[PyTree, PyTree, str]) -> None:
             Layout.of(point, manifold, name).require(point)
 
 
-def as_key(key: Any) -> Array:
-    """A typed key; a fixed one for None."""
-    if key is None:
-        return _fixed_key()
-    if not isinstance(key, Array):
-        hint = key if isinstance(key, int) else 0
-        raise TypeError(f"key must be a JAX key, such as jax.random.key({hint}).")
-    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if key.shape != (() if is_typed else (2,)):
-        raise ValueError(f"key must be one key, got shape {key.shape}. For several, use jax.vmap.")
-    return key if is_typed else jax.random.wrap_key_data(key)
-
-
-@functools.cache
-def _fixed_key() -> Array:
-    with jax.ensure_compile_time_eval():
-        return jax.random.key(0)
+def check_function(fn: Any, name: str, usage: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{name} must be a function, as in {usage}; got {reprlib.repr(fn)}.")
 
 
 def check_choice(value: Any, name: str, choices: tuple[str, ...]) -> None:

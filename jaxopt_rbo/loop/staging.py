@@ -21,6 +21,8 @@ _DATA, _X, _Y = range(3)
 # Free inside a fused kernel but costly to hold in memory, so each stage repeats them.
 _VIEWS = {"broadcast_in_dim", "iota", "transpose", "reshape", "squeeze"}
 
+_STEPS = {"ceil", "floor", "round", "sign", "stop_gradient"}
+
 Arrays = list[Array]
 
 
@@ -32,6 +34,8 @@ class Staged(NamedTuple):
     finish: Callable[[Arrays, Arrays, Arrays], PyTree]
     output: PyTree
     """The shapes and dtypes of the result."""
+    has_gradient: tuple[bool, ...]
+    """Whether its first leaf can have one in x, and in y."""
 
     def zeros(self) -> PyTree:
         """Zeros like the result."""
@@ -68,7 +72,25 @@ def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Stage
         lambda data, x: features(*data, *x),
         lambda data, features, y: jax.tree.unflatten(structure, finish(*data, *features, *y)),
         output,
+        tuple(_reaches(equations, inputs, outputs[0]) for inputs in (x_vars, y_vars)),
     )
+
+
+def _reaches(equations: list[core.JaxprEqn], inputs: list[core.Var], output: Any) -> bool:
+    """Whether a derivative in these inputs can get to the output."""
+
+    def carries(var: Any) -> bool:
+        return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact) and var.aval.size > 0
+
+    reached = set(filter(carries, inputs))
+    for equation in equations:
+        if equation.primitive.name not in _STEPS and not reached.isdisjoint(
+            variables(equation.invars)
+        ):
+            if equation.effects:
+                return True
+            reached.update(filter(carries, equation.outvars))
+    return not reached.isdisjoint(variables([output]))
 
 
 def _slice(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import as_real
+from jaxopt_rbo.loop.inputs import check_function
 
 
 def full_precision() -> contextlib.AbstractContextManager[Any]:
@@ -22,18 +24,30 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
 def check_signature(fn: Any, name: str, leading: tuple[str, ...], extra: int) -> None:
     """Raise unless `fn` takes the `leading` arguments and `extra` more."""
     call = f"{name}({', '.join(leading)}, *args)"
-    if not callable(fn):
-        raise TypeError(f"{name} must be a function, called as {call}; got {fn!r}.")
+    check_function(fn, name, call)
     try:
         inspect.signature(fn, follow_wrapped=False).bind(*[None] * (len(leading) + extra))
     except TypeError as error:
         raise TypeError(
-            f"{name} is called as {call} with {extra} args, which it does not accept: {error}."
+            f"{name} is called as {call} with {extra} args, which it does not accept: {error}. "
+            "Pass its data as args=(...), and options such as manifold= and solver= by keyword."
         ) from None
 
 
-def check_output(output: Any, name: str, has_aux: bool) -> tuple[Array, PyTree]:
-    """The scalar value and the aux."""
+def call_objective(
+    fn: Callable[..., Any], inputs: tuple[Any, ...], name: str, has_aux: bool = False
+) -> tuple[Array, PyTree]:
+    """The scalar value and the aux. An error in `fn` gets a note of what it was called with."""
+    try:
+        output = fn(*inputs)
+    except Exception as error:
+        shown = ", ".join(eqx.tree_pformat(item, width=200) for item in inputs)
+        error.add_note(f"It was called as {name}({textwrap.shorten(shown, 500)}).")
+        if isinstance(error, jax.errors.JAXTypeError):
+            error.add_note(
+                f"Write {name} with jax.numpy. If JAX cannot trace it, use rbo.ask_tell."
+            )
+        raise
     is_pair = isinstance(output, tuple | list) and len(output) == 2
     if has_aux and not is_pair:
         raise TypeError(f"With has_aux=True, {name} must return a pair (value, aux).")
@@ -47,6 +61,14 @@ def check_output(output: Any, name: str, has_aux: bool) -> tuple[Array, PyTree]:
             f"{name} must return a scalar, got shape {value.shape}. Sum or average it."
         )
     return value.reshape(()), aux
+
+
+def no_gradient(subject: str, variable: str) -> ValueError:
+    """For a run that would otherwise stop at its start, and call that a minimum."""
+    return ValueError(
+        f"{subject} has no gradient in {variable}. Check that it reads that argument, and that "
+        "its data is not empty. For an accuracy or another step function, use rbo.search."
+    )
 
 
 def bind_keywords(fn: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:

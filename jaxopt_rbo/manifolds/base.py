@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import as_real, beside, dot, safe_sqrt
+from jaxopt_rbo.linalg.keys import as_key
 
 Shape = tuple[int, ...]
 
@@ -204,8 +206,19 @@ def _convert_inputs(cls: type) -> None:
         if name.startswith("_") or not inspect.isfunction(method):
             continue
         signature = inspect.signature(method)
-        if "x" in signature.parameters and not getattr(method, "__isabstractmethod__", False):
+        takes_arrays = {"x", "key"} & signature.parameters.keys()
+        if takes_arrays and not getattr(method, "__isabstractmethod__", False):
             setattr(cls, name, _converting(method, signature))
+
+
+def _check_broadcast(arrays: dict[str, Array]) -> None:
+    shapes = {name: array.shape for name, array in arrays.items()}
+    try:
+        np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise ValueError(
+            f"The arguments must have one shape, or broadcast; got {shapes}."
+        ) from None
 
 
 @functools.cache
@@ -217,9 +230,14 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
     @functools.wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
+        if "key" in arguments:
+            arguments["key"] = as_key(arguments["key"], required=True)
+        if "x" not in arguments:
+            return method(**arguments)
         arrays = {n: as_real(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
         for name, array in arrays.items():
             arguments["self"].check_shape(array.shape, name)
+        _check_broadcast(arrays)
         dtype, deepest = jnp.result_type(*arrays.values()), max(arrays.values(), key=jnp.ndim)
         # Outside a trace, one program is much faster than its operations one by one.
         is_traced = any(isinstance(a, jax.core.Tracer) for a in arrays.values())

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import safe_sqrt
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 
 
@@ -62,7 +63,7 @@ class Product(eqx.Module):
         return Layout.rebuild(*self._map("exp", x, u))
 
     def random_tangent(self, key: Array, x: PyTree) -> PyTree:
-        x = as_point(x, "x")
+        key, x = as_key(key, required=True), as_point(x, "x")
         layout, leaves = Layout.of(x, self.manifold, "x"), variables_of(x)
         rows = zip(layout.manifolds, jax.random.split(key, len(leaves)), leaves, strict=True)
         return layout.tangent_tree([manifold.random_tangent(k, a) for manifold, k, a in rows])

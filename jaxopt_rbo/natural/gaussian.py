@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.loop.inputs import as_key, as_setting, check_choice
+from jaxopt_rbo.loop.inputs import as_draws, as_setting, check_choice
 from jaxopt_rbo.manifolds.layout import as_point, variables_of
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.structures import Structure, automatic, check_structure
@@ -53,8 +53,8 @@ class Gaussian(eqx.Module):
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
         """n points, along a new first axis of every leaf; without n, one point."""
-        shape = (self.factor.size,) if n is None else (int(n), self.factor.size)
-        noise = jax.random.normal(as_key(key), shape, self.factor.dtype)
+        key, lead = as_draws(key, n)
+        noise = jax.random.normal(key, (*lead, self.factor.size), self.factor.dtype)
         return to_tree(self.mean, self.factor.colour(to_vector(self.mean), noise))
 
     def log_prob(self, x: PyTree) -> Array:

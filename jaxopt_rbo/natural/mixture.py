@@ -1,5 +1,6 @@
 """Mixtures of structured Gaussians."""
 
+import math
 from collections.abc import Sequence
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import beside
-from jaxopt_rbo.loop.inputs import as_key
+from jaxopt_rbo.loop.inputs import as_draws
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.natural.gaussian import Gaussian, log_density
 from jaxopt_rbo.natural.groups.base import Factor
@@ -85,8 +86,9 @@ class Mixture(eqx.Module):
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
         """n points, along a new first axis of every leaf; without n, one point."""
-        stacked, count = self.stacked, 1 if n is None else int(n)
-        for_choice, for_noise = jax.random.split(as_key(key))
+        key, lead = as_draws(key, n)
+        stacked, count = self.stacked, math.prod(lead)
+        for_choice, for_noise = jax.random.split(key)
         chosen = jax.random.categorical(for_choice, stacked.log_weights, shape=(count, 1))
         noise = jax.random.normal(for_noise, (count, stacked.means.shape[-1]), stacked.means.dtype)
 

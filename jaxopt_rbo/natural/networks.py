@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import divide, noise, norm, unfused
 from jaxopt_rbo.loop.inputs import as_count, as_setting
+from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.composite import Tensor
 from jaxopt_rbo.natural.structures import Full, Heisenberg, Structure, check_structure
@@ -162,5 +163,7 @@ def kronecker_ngd(
         else as_setting(weight_decay, "weight_decay", zero_allowed=True)
     )
     momentum = as_setting(momentum, "momentum", zero_allowed=True)
+    if is_false(momentum < 1):
+        raise ValueError(f"momentum must be below 1, got {momentum}.")
     every = as_count(update_every, "update_every", least=1)
     return as_transformation(KroneckerNGD(learning_rate, decay, momentum, every, structure))

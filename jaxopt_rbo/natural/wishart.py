@@ -16,8 +16,9 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.flat_rule import CurvedPoint
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import as_real, eye_like, matmul, sym
-from jaxopt_rbo.loop.inputs import as_key, as_setting
+from jaxopt_rbo.loop.inputs import as_draws, as_setting
 from jaxopt_rbo.manifolds.base import is_false
+from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.spd import SPD
 from jaxopt_rbo.natural.groups.dense import Dense
 
@@ -63,8 +64,8 @@ class Wishart(eqx.Module):
 
     def sample(self, key: Array, n: int | None = None) -> Array:
         """n matrices, or one, by Bartlett's decomposition. They are differentiable."""
-        size, dtype, lead = self.factor.size, self.factor.dtype, () if n is None else (int(n),)
-        for_lengths, for_angles = jax.random.split(as_key(key))
+        size, dtype, (key, lead) = self.factor.size, self.factor.dtype, as_draws(key, n)
+        for_lengths, for_angles = jax.random.split(key)
         squares = 2 * jax.random.gamma(for_lengths, self._halves, (*lead, size), dtype)
         upper = jnp.triu(jax.random.normal(for_angles, (*lead, size, size), dtype), 1)
         upper += jnp.sqrt(squares)[..., None] * eye_like(upper)
@@ -122,6 +123,8 @@ class _Descent(eqx.Module):
     learning_rate: Array
 
     def init(self, params: PyTree) -> optax.EmptyState:
+        if variables_of(params):
+            Layout.of(params, SPD(), "params").require(params)
         return optax.EmptyState()
 
     def update(

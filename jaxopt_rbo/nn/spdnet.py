@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_rbo.linalg.dense import as_real, diagonal, eye_like, matmul, sym, unfused
+from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.linalg.spectral import clip_eigenvalues, logm
 from jaxopt_rbo.manifolds.layout import manifold_field
 from jaxopt_rbo.manifolds.stiefel import Stiefel
@@ -109,6 +110,7 @@ class SPDNet(eqx.Module):
     ):
         if len(sizes) < 2:
             raise ValueError(f"sizes needs the input size and at least one more, got {sizes}.")
+        key = as_key(key, required=True)
         rows = zip(itertools.pairwise(sizes), jax.random.split(key, len(sizes) - 1), strict=True)
         first, *rest = (BiMap(n, p, key=k, dtype=dtype) for (n, p), k in rows)
         self.layers = (first, ReEig(threshold), *rest, LogEig())
