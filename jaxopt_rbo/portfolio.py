@@ -86,6 +86,8 @@ class _Memory(NamedTuple):
 
 
 class Portfolio(Strategy):
+    is_nested = True
+
     def population(self, size: int) -> int:
         return max(8, (usual_population(size) + 1) // 2 * 2)
 

@@ -35,6 +35,8 @@ class _Nested(NamedTuple):
     outer: Run
     y: Leaves
     lower_norm: Array
+    memory: PyTree
+    """The inner search's. The curvature in y changes little from one x to the next."""
 
 
 @eqx.filter_jit
@@ -62,13 +64,15 @@ def run_minimax(
         status = jnp.where(oracles.y_layout.contains(y), outer.report.status, Status.INVALID_START)
         report = outer.report._replace(status=status.astype(jnp.int32), counts=Counts.zero())
         tick = functools.partial(_tick, oracles, limits.as_type(oracles.dtype))
-        end, history = driver.run(
-            tick, _Nested(report, outer, y, report.value), history_steps, limits.bar
-        )
+        memory = _METHOD.empty_memory(sum(pack.size for pack in y), oracles.dtype)
+        start = _Nested(report, outer, y, report.value, memory)
+        end, history = driver.run(tick, start, history_steps, limits.bar)
         solution = Solution.of(end.report, end.outer.x.point, history)
         return solution.replace(y=end.y, lower_grad_norm=end.lower_norm)
 
-    return with_implicit_derivatives(oracles, *run_frozen(run), has_aux, lower_is_strict=False)
+    return with_implicit_derivatives(
+        oracles, *run_frozen(run, nested=True), has_aux, lower_is_strict=False
+    )
 
 
 def _outer_objective(oracles: Oracles, y: Leaves, solved: Array) -> Traced:
@@ -93,7 +97,7 @@ def _tick(oracles: Oracles, limits: Limits, run: _Nested) -> _Nested:
     last = objective.chart(run.y)
     units = oracles.precision.units(last.extent())
     start = last.move(last.project(1e-3 * units * noise(units.size, units.dtype)))
-    inner, _ = driver.run(tick, _METHOD.begin(objective, start))
+    inner, _ = driver.run(tick, _METHOD.begin(objective, start, run.memory))
     fault = inner.report.status
     solved = (fault == Status.CONVERGED) | (fault == Status.PRECISION_LIMIT)
 
@@ -104,5 +108,5 @@ def _tick(oracles: Oracles, limits: Limits, run: _Nested) -> _Nested:
         upper_gradients=1, lower_gradients=inner.report.counts.gradients
     )
     taken = solved & (outer.report.steps > run.report.steps)
-    y, lower_norm = select(taken, (inner.x.point, inner.report.grad_norm), (run.y, run.lower_norm))
-    return _Nested(outer.report._replace(status=status, counts=counts), outer, y, lower_norm)
+    found = select(taken, (inner.x.point, inner.report.grad_norm, inner.memory), run[2:])
+    return _Nested(outer.report._replace(status=status, counts=counts), outer, *found)

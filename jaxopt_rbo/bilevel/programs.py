@@ -56,7 +56,7 @@ def run_solver(
             aux=estimate.aux,
         )
 
-    return with_implicit_derivatives(oracles, *run_frozen(run), has_aux)
+    return with_implicit_derivatives(oracles, *run_frozen(run, method.is_nested), has_aux)
 
 
 @eqx.filter_jit
@@ -82,4 +82,5 @@ def exact_hypergradient(
         run,
         "rbo.hypergradient cannot be differentiated. For derivatives of F, write its lower level "
         "with rbo.minimize, whose solution has them to any order.",
+        nested=True,
     )

@@ -67,6 +67,7 @@ class QuasiNewton(BilevelSolver):
     preconditioner: UserPreconditioner | None
 
     default_max_steps = 2000
+    is_nested = True
 
     def empty_memory(self, x: PyTree, y: PyTree) -> Memory:
         x, y = zero_coordinates(x, y), zero_coordinates(y, x)

@@ -37,6 +37,8 @@ class BilevelSolver(eqx.Module):
     """A method, as `rbo.solve` runs it and as an optax transformation of the pair (x, y)."""
 
     default_max_steps: ClassVar[int]
+    is_nested: ClassVar[bool] = False
+    """Whether its steps hold so many loops and branches that `vmap` gains nothing on a CPU."""
 
     @abc.abstractmethod
     def empty_memory(self, x: PyTree, y: PyTree) -> PyTree:
@@ -112,7 +114,7 @@ def _update(
         )
 
     advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
-    *new, memory, report = without_derivatives(step, advice)
+    *new, memory, report = without_derivatives(step, advice, solver.is_nested)
     dx, dy = jax.tree.map(jnp.subtract, tuple(new), oracles.start)
     moves = oracles.x_layout.tangent_tree(dx), oracles.y_layout.tangent_tree(dy)
     return moves, state.after(report, memory)

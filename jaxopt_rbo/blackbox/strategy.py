@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -100,6 +100,9 @@ class Strategy(SelfEvaluating):
 
     scale: PyTree = eqx.field(default=None, kw_only=True)
     key: Array | None = eqx.field(default=None, kw_only=True)
+
+    is_nested: ClassVar[bool] = False
+    """Whether its steps hold so many branches that `vmap` gains nothing on a CPU."""
 
     def __check_init__(self) -> None:
         if self.key is not None:

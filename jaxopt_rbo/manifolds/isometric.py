@@ -27,8 +27,8 @@ class IsometricManifold(Manifold):
     def from_model(self, image: Array) -> Array:
         """The inverse of `to_model`."""
 
-    def frame(self, x: Array) -> "_ImageFrame":
-        return _ImageFrame(x, self, self.model.frame(self.to_model(x)))
+    def frame(self, x: Array) -> "ImageFrame":
+        return ImageFrame(x, self, self.model.frame(self.to_model(x)))
 
     def contains(self, x: Array) -> Array:
         return self.model.contains(self.to_model(x))
@@ -65,7 +65,9 @@ class IsometricManifold(Manifold):
         return self.from_model(self.model.random_point(key, shape, dtype))
 
 
-class _ImageFrame(Frame):
+class ImageFrame(Frame):
+    """The model's frame at the image of the point."""
+
     manifold: IsometricManifold
     image: Frame
 
@@ -80,7 +82,7 @@ class _ImageFrame(Frame):
 
     def pull(self, euclidean: Array) -> Array:
         image, euclidean = jnp.broadcast_arrays(self.image.point, euclidean)
-        return self.image.pull(jax.vjp(self.manifold.from_model, image)[1](euclidean)[0])
+        return self.image.pull(jax.vjp(self.from_model_here, image)[1](euclidean)[0])
 
     def bend(self, m: Array) -> Array:
         image, velocity = self.image.point, self.image.tangent(m)
@@ -93,8 +95,12 @@ class _ImageFrame(Frame):
     def extent(self) -> Array:
         return self.image.extent()
 
+    def from_model_here(self, image: Array) -> Array:
+        """`from_model` where `image` has the value that it has in this frame."""
+        return self.manifold.from_model(image)
+
     def _lift(self, image: Array, velocity: Array) -> Array:
-        return _push(self.manifold.from_model, image, velocity)[1]
+        return _push(self.from_model_here, image, velocity)[1]
 
 
 def _push(fn: Callable[[Array], Array], point: Array, velocity: Array) -> tuple[Array, Array]:

@@ -1,0 +1,141 @@
+"""One side through one interface: compile it, find the steps that it needs, and time those."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from experiments.benchmarks.timings.problems import Instance, Problem
+from experiments.benchmarks.timings.sides import Side
+from experiments.report import timed
+
+LANES = 4
+_PATIENCE = 1.0
+"""No further steps are tried after a run of this many seconds."""
+
+
+class Timing(NamedTuple):
+    seconds: float
+    """Infinite if the accuracy was not reached."""
+    first: float
+    steps: int
+    megabytes: float
+    gradient: Any = None
+
+
+def applies(side: Side, interface: str) -> bool:
+    if interface == "update":
+        return side.stepper is not None
+    return side.run is not None and (interface != "grad" or side.has_derivative)
+
+
+class Program:
+    """A side, compiled from cold caches for one interface."""
+
+    def __init__(self, side: Side, interface: str, problem: Problem, lanes: list[Instance]) -> None:
+        self.side, self.interface, self.problem = side, interface, problem
+        self.lanes = lanes if interface == "vmap" else lanes[:1]
+        given = jax.tree.map(lambda *a: np.stack(a), *lanes) if interface == "vmap" else lanes[0]
+        self.given, self.zero = jax.device_put((given, np.zeros((), lanes[0].start.dtype)))
+        self.megabytes = math.nan
+        jax.clear_caches()
+        self.run, self.compiling = timed(self._loop if interface == "update" else self._whole)
+
+    def _compile(self, fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+        compiled = jax.jit(fn).lower(*args).compile()
+        use: Any = compiled.memory_analysis()
+        held = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+        self.megabytes = held / 1e6
+        return compiled
+
+    def _whole(self) -> Callable[..., Any]:
+        run: Any = self.side.run
+        if self.interface == "call":
+            run(self.given, 1, 0.0)
+            return lambda steps, tol: (*run(self.given, steps, 0.0), None)
+
+        def plain(instance: Instance, steps: Any, tol: Any) -> Any:
+            return *run(instance, steps, tol), None
+
+        def with_gradient(instance: Instance, steps: Any, tol: Any) -> Any:
+            def loss(target: Any) -> Any:
+                found = run(instance._replace(data=(target, *instance.data[1:])), steps, tol)
+                return jnp.sum(jnp.sin(self.problem.view(found[0]) + 1) * instance.solution), found
+
+            gradient, found = jax.grad(loss, has_aux=True)(instance.data[0])
+            return *found, gradient
+
+        forms = {"jit": plain, "vmap": jax.vmap(plain, (0, None, None)), "grad": with_gradient}
+        compiled = self._compile(forms[self.interface], self.given, np.int32(1), self.zero)
+        return lambda steps, tol: compiled(self.given, _count(steps), tol)
+
+    def _loop(self) -> Callable[..., Any]:
+        assert self.side.stepper is not None
+        init, step, point = self.side.stepper
+        # Strong types, as all later states have.
+        first = jax.jit(
+            lambda it: jax.tree.map(
+                lambda a: a.astype(a.dtype) if getattr(a, "weak_type", False) else a, init(it)
+            )
+        )(self.given)
+        data = self.given.data
+        step, point = self._compile(step, first, data), jax.jit(point)
+
+        def loop(steps: int, tol: Any) -> Any:
+            carry = first
+            for _ in range(steps):
+                carry = step(carry, data)
+            return point(carry), None, None
+
+        return loop
+
+    def _error(self, x: Any) -> float:
+        x = jax.device_get(x)
+        if self.interface != "vmap":
+            return self.problem.error(x, self.lanes[0])
+        lanes = (jax.tree.map(lambda a, k=k: a[k], x) for k in range(LANES))
+        return float(np.max(list(map(self.problem.error, lanes, self.lanes))))
+
+    def _least_steps(self, accuracy: float) -> int:
+        """To within about 6%; 0 if patience runs out."""
+        low, high = 0, 1
+        while True:
+            (x, _, _), seconds = timed(functools.partial(self.run, high, self.zero))
+            if (error := self._error(x)) <= accuracy:
+                break
+            if (seconds > _PATIENCE and high > 4) or high > 50_000:
+                return 0
+            low, high = high, high * (4 if error > accuracy**0.3 else 2)
+        while high - low > max(1, high // 16):
+            middle = (low + high) // 2
+            reached = self._error(self.run(middle, self.zero)[0]) <= accuracy
+            low, high = (low, middle) if reached else (middle, high)
+        return high
+
+    def time(self, accuracy: float) -> Timing:
+        missed = Timing(math.inf, self.compiling, 0, self.megabytes)
+        if not (steps := self._least_steps(accuracy)):
+            return missed
+        run = functools.partial(self.run, steps, self.zero)
+        (_, norm, gradient), seconds = timed(run)
+        if self.interface == "grad" and norm is not None:
+            # Our derivative needs a run that has converged, so it gets the tolerance that it met.
+            for share in (1.5, 1.01, 0.5, 0.1):
+                run = functools.partial(self.run, 2 * steps + 5, share * norm)
+                (x, _, gradient), seconds = timed(run)
+                if self._error(x) <= accuracy and np.isfinite(gradient).all():
+                    break
+            else:
+                return missed
+        repeats = int(np.clip(0.2 / seconds, 1, 30))
+        seconds = min(seconds, *(timed(run)[1] for _ in range(repeats)))
+        return Timing(seconds, self.compiling + seconds, steps, self.megabytes, gradient)
+
+
+@functools.cache
+def _count(steps: int) -> Any:
+    return jax.device_put(np.int32(steps))
