@@ -7,7 +7,7 @@ EXPERIMENTS := matrix_similarity method_comparison oracle_complexity spdnet_robu
 	hyper_cleaning natural_optimisation natural_search natural_inference networks singular_fisher \
 	homotopy_toys rugged_search global_geometry classifier_robustness
 
-.PHONY: demo experiments test lint bench clean
+.PHONY: demo experiments test lint docs bench clean
 
 demo: $(VENV)/experiments.installed
 	$(RUN) -m experiments.demo
@@ -23,11 +23,14 @@ lint: $(VENV)/dev.installed
 	$(RUN) -m ruff format --check
 	$(RUN) -m mypy
 
+docs: $(VENV)/docs.installed
+	$(RUN) -m mkdocs build
+
 bench: $(VENV)/benchmarks.installed
 	$(RUN) -m experiments.benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv-* results
+	rm -rf .venv-* results site
 
 $(VENV)/%.installed: pyproject.toml
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)

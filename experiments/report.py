@@ -11,6 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Result = TypeVar("Result")
+Table = tuple[str, list[list[str]]]
+
+PRINTED: list[Table] = []
+"""This process's tables, for `make bench` to write into the manual."""
 
 
 def parser_for(description: str | None, figure: str) -> argparse.ArgumentParser:
@@ -54,6 +58,7 @@ def timed(run: Callable[[], Result]) -> tuple[Result, float]:
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    PRINTED.append((title, cells))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print(f"\n{title}")
     for row in cells:

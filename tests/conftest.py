@@ -25,6 +25,15 @@ def release_programs():
 
 
 @pytest.fixture
+def lanes_together(monkeypatch):
+    """`vmap` as an accelerator has it. Traces are cached, so none may cross this change."""
+    monkeypatch.setattr("jaxopt_rbo.loop.lanes._has_one_cpu", lambda: False)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one for each program that XLA compiles."""
     events = []

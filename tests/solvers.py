@@ -48,7 +48,8 @@ def _rhgd(estimator):
     return lambda: rbo.rhgd(estimator=estimator)
 
 
-SOLVERS = dict(_exported()) | {
+EXPORTED = dict(_exported())
+SOLVERS = EXPORTED | {
     "dog": lambda: rbo.dog(0.1),
     "arrow newton": lambda: rbo.structured_newton(rbo.natural.Heisenberg(1, 1)),
     "fixed-step newton": lambda: rbo.structured_newton(learning_rate=0.3),

@@ -113,6 +113,7 @@ CALLS["default search"] = lambda t, key: rbo.search(loss, START, (t,), bounds=(-
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.usefixtures("lanes_together")
 def test_a_lane_depends_only_on_its_own_data_and_key(name):
     inputs = np.stack([TARGET, np.nan * TARGET, TARGET, TARGET]), jnp.stack([KEY] * 3 + [OTHER_KEY])
     lanes = run_strictly(jax.vmap(CALLS[name]), *inputs)

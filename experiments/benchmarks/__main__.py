@@ -1,7 +1,11 @@
-"""Run the benchmarks. Use an otherwise idle machine: a busy one distorts timings badly."""
+"""Measure the figures of the manual, and write them into it.
+
+Use an otherwise idle machine: a busy one distorts timings badly.
+"""
 
 import argparse
 import importlib
+import importlib.util
 import os
 import platform
 import subprocess
@@ -10,47 +14,31 @@ import sys
 import jax
 
 from experiments import report
+from experiments.benchmarks import figures
 
-NAMES = [
-    "similarity",
-    "memory",
-    "minimize",
-    "adam",
-    "karcher_gradient",
-    "tuning",
-    "stochastic",
-    "spdnet_step",
-    "newton",
-    "evolution",
-    "inference",
-    "training",
-    "search",
-    "bbob",
-    "sweep",
-]
+
+def run(command: str, seeds: int) -> None:
+    name, *options = command.split()
+    if importlib.util.find_spec(benchmark := f"experiments.benchmarks.{name}"):
+        importlib.import_module(benchmark).main(seeds)
+    else:
+        importlib.import_module(f"experiments.{name}").main(options)
+    device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    machine = f"Python {platform.python_version()}, JAX {jax.__version__}, {device}"
+    figures.publish(command, report.PRINTED, machine)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=NAMES, help="run just this one")
+    commands, parser = figures.commands(), argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=commands, help="run just this one")
     parser.add_argument("--seeds", type=report.count, default=5, help="instances of each size")
     options = parser.parse_args()
-    if options.only is None:
-        # A process each, since importing some peers changes JAX's settings.
-        for name in NAMES:
-            command = [
-                "-m",
-                "experiments.benchmarks",
-                "--only",
-                name,
-                "--seeds",
-                str(options.seeds),
-            ]
-            subprocess.run([sys.executable, *command], check=True)
-        return
-    device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
-    print(f"Python {platform.python_version()}, JAX {jax.__version__}, {device}")
-    importlib.import_module(f"experiments.benchmarks.{options.only}").main(options.seeds)
+    if options.only is not None:
+        return run(options.only, options.seeds)
+    # A process each, since importing some peers changes JAX's settings.
+    for command in commands:
+        chosen = ["--only", command, "--seeds", str(options.seeds)]
+        subprocess.run([sys.executable, "-m", "experiments.benchmarks", *chosen], check=True)
 
 
 if __name__ == "__main__":

@@ -80,4 +80,4 @@ def main(seeds: int) -> None:
     ]
     ours, bare = np.min([[fastest(loop, 2) for loop in loops] for _ in range(10)], axis=0)
     add("20 Euclidean leaves", ours, "optax.adam", bare)
-    report.print_table("A Riemannian Adam step", ["point", "us", "peer", "us", "ratio"], rows)
+    report.print_table("A Riemannian Adam step", ["point", "µs", "peer", "µs", "ratio"], rows)

@@ -15,6 +15,7 @@ import optimistix
 from jax import Array
 
 from experiments.benchmarks.measure import fastest
+from experiments.benchmarks.parametrisations import definite, orthonormal
 from experiments.report import timed
 from experiments.similarity_problem import lower, upper
 
@@ -36,16 +37,6 @@ class Flat(NamedTuple):
 InnerSolve = Callable[[Callable[..., Array], Array, Any, Tolerances], Array]
 
 _INNER_STEPS = 500
-
-
-def orthonormal(free: Array) -> Array:
-    q, r = jnp.linalg.qr(free)
-    return q * jnp.sign(jnp.diagonal(r))
-
-
-def definite(free: Array) -> Array:
-    factor = jnp.tril(free, -1) + jnp.diag(jnp.exp(jnp.diagonal(free)))
-    return factor @ factor.T
 
 
 # W is the Q factor of a free matrix, and M has a Cholesky factor with a logarithmic diagonal. The

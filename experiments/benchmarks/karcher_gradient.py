@@ -20,8 +20,8 @@ from jax import Array
 import jaxopt_rbo as rbo
 from examples.karcher_layer import karcher_mean, make_matrices, spread
 from experiments import report
-from experiments.benchmarks.jax_peers import definite
 from experiments.benchmarks.measure import fastest
+from experiments.benchmarks.parametrisations import definite
 
 ACCURACY = 1e-5
 TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)

@@ -80,8 +80,8 @@ def main(seeds: int) -> None:
             rbo.minimize(*case[:3], solver=solver, max_steps=1000, history=True) for case in cases
         ]
         steps = [np.append(sol.history.value < 1e-10, True).argmax() for sol in runs if sol.history]
-        rows.append([name, *sorted(steps)])
-    report.print_table("Steps to 1e-10, p = 200", ["", *[""] * 2 * seeds], rows)
+        rows.append([name, ", ".join(map(str, sorted(steps)))])
+    report.print_table("Steps to 1e-10, p = 200", ["function", "steps"], rows)
     small, large = problems(100), problems(100, 2000)
     chosen = {
         f"{name}, {len(p[name].start)}": p[name]

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 import jaxopt_rbo as rbo
-from experiments.benchmarks.jax_peers import definite, orthonormal
+from experiments.benchmarks.parametrisations import definite, orthonormal
 
 
 class Instance(NamedTuple):
