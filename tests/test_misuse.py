@@ -135,6 +135,20 @@ def test_separable_logistic_regression_has_no_minimum(dtype):
     assert sol.status is Status.DIVERGED
 
 
+@pytest.mark.parametrize(
+    "fn", [lambda x: jnp.log(x**2), lambda x: 1e5 - jnp.log(x)], ids=["a pole", "an offset"]
+)
+def test_a_logarithm_has_no_minimum(fn, dtype):
+    assert not any(rbo.minimize(fn, dtype(start)).converged for start in (0.7, 1.3, 2))
+
+
+def test_a_product_stands_for_its_manifolds():
+    sol = rbo.minimize(
+        lambda x: x["w"][1], {"w": X}, manifold=rbo.Product({"w": rbo.Product(SPHERE)})
+    )
+    np.testing.assert_allclose(sol.x["w"], [0, -1, 0], atol=1e-3)
+
+
 @pytest.mark.parametrize("solver", [None, rbo.adarhd()], ids=["default", "adarhd"])
 def test_a_lower_problem_that_ignores_y(solver):
     problem = rbo.Bilevel(upper_of(gap), lambda x, y, target: gap(x, target))
@@ -188,6 +202,8 @@ MISTAKES = [
     (lambda: SPHERE.random_point((3,), KEY), "key must be a JAX key"),
     (lambda: SPHERE.random_tangent(X, KEY), "key must be a JAX key"),
     (lambda: rbo.nn.SPDNet((4, 2), key=0), "key must be a JAX key"),
+    (lambda: jax.vmap(rbo.natural.Gaussian)(X).sample(KEY, 3), "a batch of distributions"),
+    (lambda: rbo.minimize(jnp.sum, X, manifold=lambda path: SPHERE), r"rule\(path, leaf\)"),
     (lambda: rbo.SPD().dist(np.eye(2), np.eye(3)), r"'x': \(2, 2\), 'y': \(3, 3\)"),
 ]
 

@@ -7,6 +7,7 @@ from jax import Array
 
 _DECREASE, _CURVATURE = 1e-4, 0.9
 _GROWTH = 4.0
+_FOLDED, _UNEVEN = 0.3, 0.75
 _TRIALS_TO_FLATTEN = 6
 
 
@@ -51,9 +52,12 @@ class LineSearch(NamedTuple):
         decreased = jnp.where(
             hidden, rise <= (1 - _CURVATURE) / 2 * size * slope0 + allowance, falls
         )
-        far_enough = (size >= longest) | (
-            (self.trials >= _TRIALS_TO_FLATTEN) & (self.high < jnp.inf)
-        )
+        # Steep at both ends, a path that fell much less than that has a bump, or has folded back as
+        # the retractions of SPD and Positive do. Going further would seek its worst point.
+        steep, share = (slope < _CURVATURE * slope0) & (size < longest), rise / (size * slope0)
+        decreased &= ~(steep & (share < _FOLDED))
+        bracketed = (self.trials >= _TRIALS_TO_FLATTEN) & (self.high < jnp.inf)
+        far_enough = (size >= longest) | bracketed | (steep & (share < _UNEVEN))
         flat, short = slope >= _CURVATURE * slope0, decreased
         if flatness is not None:
             flat, short = jnp.abs(slope) <= -flatness * slope0, decreased & (slope < 0)

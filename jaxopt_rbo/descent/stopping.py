@@ -172,13 +172,24 @@ class Progress(NamedTuple):
         slight = jnp.where(stuck, precision.eps ** (2 / 3), 4 * precision.eps)
         explained = slight * self.curvature * precision.size(extent)
         suspect = precision.suspects(value, gradient, extent)
-        fall = jnp.where(suspect & ~stuck, precision.gradient**2, precision.gradient).astype(
-            value.dtype
-        )
-        fallen = jnp.maximum(fall * self.first_norm, explained)
+        fall = jnp.where(suspect & ~stuck, precision.gradient**2, precision.gradient)
         grad_norm, at_worst = norm(gradient), jnp.abs(remaining) + jnp.abs(gradient) / self.softest
         near = divide(grad_norm, precision.relative(at_worst, extent))
-        flat = jnp.abs(value) / jnp.maximum(norm(remaining), jnp.where(stuck, 1, 100))
+        gained, largest = self.first_value - value, jnp.max(jnp.abs(extent))
+        # Near a pole the curvature would explain any gradient.
+        at_pole = (
+            (grad_norm > 100 * self.first_norm)
+            & (grad_norm * precision.size(extent) > gained)
+            & (gained > precision.step * jnp.abs(value))
+        )
+        fallen = jnp.maximum(
+            fall.astype(value.dtype) * self.first_norm, jnp.where(at_pole, 0, explained)
+        )
+        # While the run can go on, a constant added to the objective must not make it look flat.
+        level = jnp.where(stuck, jnp.abs(value), jnp.clip(gained, 0, jnp.abs(value)))
+        flat = level / jnp.maximum(
+            norm(remaining), jnp.where(stuck, 1, jnp.maximum(10 * largest, 100))
+        )
         local = precision.step * jnp.maximum(near, flat)
         calm = jnp.where(moved, jnp.where(grad_norm <= local, self.calm + 1, 0), self.calm)
         needed = jnp.where(suspect, _SUSPECT_CALM_STEPS, _CALM_STEPS)

@@ -230,20 +230,21 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
     @functools.wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
+        self = arguments.pop(next(iter(arguments)))
         if "key" in arguments:
             arguments["key"] = as_key(arguments["key"], required=True)
         if "x" not in arguments:
-            return method(**arguments)
+            return method(self, **arguments)
         arrays = {n: as_real(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
         for name, array in arrays.items():
-            arguments["self"].check_shape(array.shape, name)
+            self.check_shape(array.shape, name)
         _check_broadcast(arrays)
         dtype, deepest = jnp.result_type(*arrays.values()), max(arrays.values(), key=jnp.ndim)
         # Outside a trace, one program is much faster than its operations one by one.
         is_traced = any(isinstance(a, jax.core.Tracer) for a in arrays.values())
         call = method if is_traced else _compiled(method)
         arguments |= {name: beside(a, deepest).astype(dtype) for name, a in arrays.items()}
-        return call(arguments.pop("self"), **arguments)
+        return call(self, **arguments)
 
     return converted
 

@@ -1,7 +1,7 @@
 """Which leaves of a pytree are variables, and which manifold each is on."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -54,6 +54,12 @@ def is_number_list(node: Any) -> bool:
     )
 
 
+class ManifoldTree(eqx.Module):
+    """Manifolds in any form that `manifold=` takes. It is one such form itself."""
+
+    manifold: PyTree = None
+
+
 class Layout(eqx.Module):
     """A pytree of points taken apart: its variables as a list of packs.
 
@@ -76,12 +82,13 @@ class Layout(eqx.Module):
         if not sum(leaf.size for _, leaf in leaves):
             raise ValueError(f"{name} holds no numbers to optimise: got {point!r}.")
         paths = [_names(path) for path, _ in leaves]
+        manifold = _unwrapped(manifold)
         if (
             callable(manifold)
             and jax.tree_util.all_leaves([manifold])
             and not isinstance(manifold, type)
         ):
-            given = {p: manifold(".".join(p), a) for p, (_, a) in zip(paths, leaves, strict=True)}
+            given = {p: _ask(manifold, p, a) for p, (_, a) in zip(paths, leaves, strict=True)}
         else:
             given = dict(_named_in(manifold, point, (), name))
         declared = dict(_declared_in(point, ()))
@@ -160,6 +167,18 @@ def _label(name: str, path: Path) -> str:
     return ".".join((name, *path))
 
 
+def _unwrapped(spec: PyTree) -> PyTree:
+    return _unwrapped(spec.manifold) if isinstance(spec, ManifoldTree) else spec
+
+
+def _ask(rule: Callable[[str, Array], Any], path: Path, leaf: Array) -> Any:
+    try:
+        return rule(".".join(path), leaf)
+    except TypeError as error:
+        error.add_note("A function given as manifold= is called as rule(path, leaf).")
+        raise
+
+
 def _children(node: PyTree) -> dict[str, PyTree]:
     """The direct children of a pytree node, by name; none for a leaf."""
     children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
@@ -168,7 +187,7 @@ def _children(node: PyTree) -> dict[str, PyTree]:
 
 def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tuple[Path, Any]]:
     """The manifolds of a pytree prefix. Its dictionaries may name just some keys or fields."""
-    if isinstance(spec, Manifold | type | str):
+    if isinstance(spec := _unwrapped(spec), Manifold | type | str):
         yield path, spec
         return
     if spec is None or (path and jax.tree_util.all_leaves([spec])):
@@ -181,9 +200,10 @@ def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tu
     elif wanted.keys() - present.keys() or (
         isinstance(spec, tuple | list) and len(wanted) != len(present)
     ):
+        strays = [key for key in wanted if key not in present]
         raise ValueError(
             f"The manifold tree does not match {_label(name, path)}: it has the entries "
-            f"{list(wanted)} where the point has {list(present) or 'one array'}."
+            f"{strays or list(wanted)} where the point has {list(present) or 'one array'}."
         )
     for key, child in wanted.items():
         yield from _named_in(child, present[key], (*path, key), name)

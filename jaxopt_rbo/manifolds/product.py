@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,18 +9,16 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import safe_sqrt
 from jaxopt_rbo.linalg.keys import as_key
-from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+from jaxopt_rbo.manifolds.layout import Layout, ManifoldTree, as_point, variables_of
 
 
-class Product(eqx.Module):
+class Product(ManifoldTree):
     """The product of the manifolds of a pytree's leaves. Scalars are summed over all leaves.
 
     Args:
         manifold: one manifold, a pytree prefix of them, or a rule `(path, leaf) -> manifold`.
             Other leaves are on the manifold that their module declares, or Euclidean.
     """
-
-    manifold: PyTree = None
 
     def manifolds(self, x: PyTree) -> PyTree:
         """The manifold of each variable of x, in the structure of x."""

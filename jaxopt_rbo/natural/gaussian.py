@@ -51,15 +51,20 @@ class Gaussian(eqx.Module):
         identity = identity_factor(structure, size, jnp.result_type(*leaves))
         self.factor = identity.scaled(as_setting(scale, "scale"))
 
+    def _centre(self) -> Array:
+        centre = to_vector(self.mean)
+        require_one(centre.size == self.factor.size)
+        return centre
+
     def sample(self, key: Array, n: int | None = None) -> PyTree:
         """n points, along a new first axis of every leaf; without n, one point."""
         key, lead = as_draws(key, n)
         noise = jax.random.normal(key, (*lead, self.factor.size), self.factor.dtype)
-        return to_tree(self.mean, self.factor.colour(to_vector(self.mean), noise))
+        return to_tree(self.mean, self.factor.colour(self._centre(), noise))
 
     def log_prob(self, x: PyTree) -> Array:
         """The log density at one point."""
-        offset = to_vector_like(self.mean, x, "x") - to_vector(self.mean)
+        offset = -self._centre() + to_vector_like(self.mean, x, "x")
         return log_density(self.factor, self.factor.inverse().apply_transposed(offset))
 
     def entropy(self) -> Array:
@@ -68,6 +73,7 @@ class Gaussian(eqx.Module):
     @property
     def variance(self) -> PyTree:
         """The marginal variances, in the structure of the mean."""
+        require_one(to_vector(self.mean).size == self.factor.size)
         return to_tree(self.mean, self.factor.variances())
 
     def covariance_product(self, v: PyTree) -> PyTree:
@@ -113,8 +119,16 @@ class Gaussian(eqx.Module):
             (as_setting(learning_rate, "learning_rate"), gamma),
             (probes or self.factor.size, seed),
         )
-        mean = to_tree(self.mean, to_vector(self.mean) + move)
+        mean = to_tree(self.mean, self._centre() + move)
         return Gaussian(mean, self.factor.moved(step, form, map))
+
+
+def require_one(is_one: bool) -> None:
+    if not is_one:
+        raise ValueError(
+            "This is a batch of distributions, from jax.vmap or rbo.sweep. Use it under jax.vmap "
+            "too, as in jax.vmap(lambda q: q.variance)(batch)."
+        )
 
 
 def natural_step(

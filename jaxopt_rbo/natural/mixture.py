@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.linalg.dense import beside
 from jaxopt_rbo.loop.inputs import as_draws
 from jaxopt_rbo.manifolds.base import is_false
-from jaxopt_rbo.natural.gaussian import Gaussian, log_density
+from jaxopt_rbo.natural.gaussian import Gaussian, log_density, require_one
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.vectors import to_tree, to_vector, to_vector_like
 
@@ -61,12 +61,17 @@ class Mixture(eqx.Module):
             raise ValueError(f"weights must be {len(means)} positive numbers, got {weights}.")
         return cls(Components(means, factors, jnp.log(weights / weights.sum())), like)
 
+    @property
+    def _one(self) -> Components:
+        require_one(self.stacked.means.ndim == 2)
+        return self.stacked
+
     def __len__(self) -> int:
         return self.stacked.log_weights.shape[-1]
 
     def __getitem__(self, index: int) -> Gaussian:
         index = range(len(self))[index]
-        one = jax.tree.map(lambda leaf: leaf[index], self.stacked)
+        one = jax.tree.map(lambda leaf: leaf[index], self._one)
         return Gaussian(to_tree(self.like, one.means), one.factors)
 
     @property
@@ -75,19 +80,19 @@ class Mixture(eqx.Module):
 
     @property
     def mean(self) -> PyTree:
-        return to_tree(self.like, self._average(self.stacked.means))
+        return to_tree(self.like, self._average(self._one.means))
 
     @property
     def variance(self) -> PyTree:
         """The marginal variances, in the structure of the mean."""
-        within = jax.vmap(lambda factor: factor.variances())(self.stacked.factors)
+        within = jax.vmap(lambda factor: factor.variances())(self._one.factors)
         between = (self.stacked.means - to_vector(self.mean)[None]) ** 2
         return to_tree(self.like, self._average(within + between))
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
         """n points, along a new first axis of every leaf; without n, one point."""
         key, lead = as_draws(key, n)
-        stacked, count = self.stacked, math.prod(lead)
+        stacked, count = self._one, math.prod(lead)
         for_choice, for_noise = jax.random.split(key)
         chosen = jax.random.categorical(for_choice, stacked.log_weights, shape=(count, 1))
         noise = jax.random.normal(for_noise, (count, stacked.means.shape[-1]), stacked.means.dtype)
@@ -103,7 +108,7 @@ class Mixture(eqx.Module):
 
     def log_prob(self, x: PyTree) -> Array:
         """The log density at one point."""
-        return self.stacked.log_prob(to_vector_like(self.like, x, "x"))
+        return self._one.log_prob(to_vector_like(self.like, x, "x"))
 
     def _average(self, rows: Array) -> Array:
         return jnp.sum(self.weights[:, None] * rows, 0)
