@@ -133,6 +133,8 @@ class Searching(MonitoredMethod):
                 direction = when(fallen, lambda _: pairs.direction(gradient, length), direction)
             return x.project(direction), LineSearch.start(jnp.ones_like(length))
 
+        if limits.tol is not None:
+            searched &= goes_on | ~arrived  # Nothing reads the last point's direction.
         direction, search = jax.lax.cond(searched, restart, lambda: (run.direction, search))
         return run._replace(
             report=report._replace(counts=counts),

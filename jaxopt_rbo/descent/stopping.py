@@ -185,11 +185,12 @@ class Progress(NamedTuple):
         fallen = jnp.maximum(
             fall.astype(value.dtype) * self.first_norm, jnp.where(at_pole, 0, explained)
         )
-        # While the run can go on, a constant added to the objective must not make it look flat.
-        level = jnp.where(stuck, jnp.abs(value), jnp.clip(gained, 0, jnp.abs(value)))
-        flat = level / jnp.maximum(
-            norm(remaining), jnp.where(stuck, 1, jnp.maximum(10 * largest, 100))
-        )
+        # A log-penalty never gets this far. Any other entry may yet move by many times its size,
+        # and a constant in the objective must not hide what that would gain.
+        is_far = ~stuck & (largest > 100)
+        level = jnp.where(is_far, jnp.clip(gained, 0, jnp.abs(value)), jnp.abs(value))
+        way = jnp.where(is_far, 10 * largest, jnp.where(stuck, 1, 100))
+        flat = level / jnp.maximum(norm(remaining), way)
         local = precision.step * jnp.maximum(near, flat)
         calm = jnp.where(moved, jnp.where(grad_norm <= local, self.calm + 1, 0), self.calm)
         needed = jnp.where(suspect, _SUSPECT_CALM_STEPS, _CALM_STEPS)

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxopt_rbo.loop.jaxprs import as_function
+
 _FEW_LANES, _TINY_BYTES = 8, 1024
 
 
@@ -19,14 +21,11 @@ def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], nested: bool) -> list
 
     A `nested` one has loops or many branches inside its steps, so its lanes never gain together.
     """
-
-    def plain(*constants: Any) -> list[Any]:
-        return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, constants))()
-
+    plain = as_function(jaxpr, list(jaxpr.constvars), list(jaxpr.outvars), list(jaxpr.eqns))
     # A progress bar, or a sum over the lanes, needs them together.
     if jaxpr.effects or not _has_one_cpu():
         return plain(*constants)
-    lane = jax.custom_batching.custom_vmap(plain)
+    lane = jax.custom_batching.custom_vmap(lambda *inputs: plain(*inputs))
 
     @lane.def_vmap
     def batched(count: int, varies: Sequence[bool], *inputs: Any) -> tuple[list[Any], list[bool]]:

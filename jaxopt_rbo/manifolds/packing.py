@@ -65,7 +65,7 @@ class Packing:
         packs = []
         for runs in self.packs:
             members = [leaves[k] for run in runs for k in run]
-            whole = _join(members) if members[1:] else members[0]
+            whole = join_leaves(members) if members[1:] else members[0]
             packs.append(whole.reshape(self._pack_shape(runs)))
         return packs
 
@@ -137,14 +137,18 @@ def _branches(items: Sequence[Any]) -> list[Sequence[Any]]:
 
 
 @jax.jit
-def _join(leaves: Sequence[Array]) -> Array:
-    parts = [part[0].ravel() if len(part) == 1 else _join(part) for part in _branches(leaves)]
+def join_leaves(leaves: Sequence[Array]) -> Array:
+    """The inverse of `cut_pack`."""
+    parts = [part[0].ravel() if len(part) == 1 else join_leaves(part) for part in _branches(leaves)]
     return jnp.concatenate(jax.lax.optimization_barrier(parts))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def cut_pack(array: Array, shapes: Sequence[Shape]) -> Leaves:
-    """Jitted, so that JAX traces and differentiates equal branches once."""
+    """Leaves of these shapes, from the last axis.
+
+    It is jitted, so that JAX traces and differentiates equal branches once.
+    """
     branches = _branches(shapes)
     sizes = [sum(map(math.prod, branch)) for branch in branches]
     pieces = jax.lax.optimization_barrier(jax.lax.split(array, sizes, array.ndim - 1))

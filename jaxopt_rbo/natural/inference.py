@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.implicit import without_derivatives
@@ -29,7 +30,7 @@ from jaxopt_rbo.natural.mixture import Components, Mixture
 from jaxopt_rbo.natural.pace import Pace, Trend
 from jaxopt_rbo.natural.recentring import recentre
 from jaxopt_rbo.natural.structures import Structure
-from jaxopt_rbo.natural.vectors import to_tree, to_vector
+from jaxopt_rbo.natural.vectors import to_tree
 
 _MOMENTUM = 0.7
 """For the mean, where a pattern leaves some of the conditioning undone."""
@@ -214,7 +215,9 @@ class _Fit:
 
         def step_of(factor: Factor, z: Array, v: Array) -> tuple[Factor, Array]:
             step = (factor.stein(z, v) * (rate / samples)).clipped()
-            return factor.moved(step), to_vector(step) / rate
+            return factor.moved(step), ravel_pytree(eqx.filter(step, eqx.is_inexact_array))[
+                0
+            ] / rate
 
         factors, pulls = jax.vmap(step_of)(q.factors, draws, slopes)
         means = q.colour(velocity[:, None])[:, 0]

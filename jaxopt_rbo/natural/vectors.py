@@ -1,7 +1,5 @@
 """A pytree's variables as one vector."""
 
-import itertools
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,10 +7,11 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.manifolds.layout import as_point, variables_of
+from jaxopt_rbo.manifolds.packing import cut_pack, join_leaves
 
 
 def to_vector(tree: PyTree) -> Array:
-    return jnp.concatenate([leaf.ravel() for leaf in variables_of(tree)])
+    return join_leaves(variables_of(tree))
 
 
 def to_vector_like(like: PyTree, tree: PyTree, name: str) -> Array:
@@ -31,7 +30,6 @@ def to_tree(like: PyTree, vectors: Array) -> PyTree:
     """The inverse of `to_vector`. Leading axes of `vectors` lead every leaf."""
     variables, rest = eqx.partition(like, eqx.is_inexact_array)
     leaves, structure = jax.tree.flatten(variables)
-    ends = list(itertools.accumulate(leaf.size for leaf in leaves))
-    pairs = zip(jnp.split(vectors, ends[:-1], -1), leaves, strict=True)
-    parts = [a.reshape(vectors.shape[:-1] + leaf.shape).astype(leaf.dtype) for a, leaf in pairs]
+    pieces = cut_pack(vectors, tuple(leaf.shape for leaf in leaves))
+    parts = [piece.astype(leaf.dtype) for piece, leaf in zip(pieces, leaves, strict=True)]
     return eqx.combine(jax.tree.unflatten(structure, parts), rest)

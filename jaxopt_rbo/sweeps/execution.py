@@ -18,7 +18,6 @@ from jax.sharding import (
     NamedSharding,
     PartitionSpec,
     Sharding,
-    SingleDeviceSharding,
 )
 
 from jaxopt_rbo.sweeps.program import Program
@@ -78,7 +77,7 @@ def _mesh(plan: Plan) -> Mesh:
 
 def _everywhere(plan: Plan) -> Sharding:
     if len(plan.devices) == 1:
-        return SingleDeviceSharding(plan.devices[0])
+        return jax.device_put(np.zeros(0), plan.devices[0]).sharding
     return NamedSharding(_mesh(plan), PartitionSpec())
 
 

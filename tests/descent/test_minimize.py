@@ -175,7 +175,7 @@ def test_new_data_and_settings_compile_nothing(compilations):
 
     run(3.0, 1e-3)
     compilations.clear()
-    assert run(5.0, 1e-4).steps == 5
+    assert int(run(5.0, 1e-4).steps) == 5
     assert not compilations
 
 
