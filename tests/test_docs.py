@@ -26,7 +26,7 @@ def test_the_manual_builds_strictly_with_its_formulae_and_every_export(tmp_path)
     assert result.returncode == 0, result.stderr
     mathematics = (tmp_path / "mathematics/index.html").read_text(encoding="utf-8")
     assert "<mfrac>" in mathematics
-    assert not re.search(r"\\[a-zA-Z]+", mathematics.split("<article")[1].split("</article>")[0])
+    assert not re.search(r"\\[a-zA-Z]+", mathematics)
     reference = (tmp_path / "api/index.html").read_text(encoding="utf-8")
     assert [name for name in rbo.__all__ if f'id="jaxopt_rbo.{name}"' not in reference] == []
 

@@ -110,9 +110,8 @@ class Riemannian(eqx.Module):
         gradients = on_curved(lambda frame, e: frame.project(frame.pull(e)), updates)
         by_index = {i: manifold for i, (manifold, _) in curved.items()}
         steps, state = ask_rule(self.tx, gradients, state, params, by_index, extra_args)
-        return on_curved(
-            lambda frame, m: frame.retract(frame.project(m)) - frame.point, steps
-        ), state
+        moves = on_curved(lambda frame, m: frame.retract(frame.project(m)) - frame.point, steps)
+        return moves, state
 
     def _curved(self, params: PyTree) -> dict[int, tuple[Manifold, str]]:
         """The manifold and the label of each leaf that is not Euclidean, by its index."""

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rbo.manifolds.base import Manifold, Shape
-from jaxopt_rbo.manifolds.euclidean import Euclidean, is_curved
+from jaxopt_rbo.manifolds.euclidean import Euclidean
 
 Leaves = list[Array]
 Run = tuple[int, ...]
@@ -43,8 +43,10 @@ class Packing:
         if len(leaves) <= _FEW_LEAVES:
             return apart
 
+        flat = _identity(Euclidean())
+
         def kind(k: int) -> Hashable:
-            return k if is_curved(manifolds[k]) else leaves[k].dtype.name
+            return leaves[k].dtype.name if _identity(manifolds[k]) == flat else k
 
         alike = collections.defaultdict(list)
         for _, members in itertools.groupby(range(len(leaves)), kind):

@@ -127,6 +127,12 @@ def test_factorisations_do_not_multiply_with_the_leaves():
     assert count(3) == count(9)
 
 
+def test_euclidean_leaves_that_name_their_axes_keep_them():
+    start, target = [np.zeros((2, 2))] * 9, [np.eye(2)] * 9
+    sol = rbo.minimize(gap, start, (target,), manifold=rbo.Euclidean(axes=2))
+    assert_allclose(sol.x, target, atol=1e-6)
+
+
 def test_a_manifold_that_does_not_broadcast_is_not_stacked():
     class Careless(rbo.Sphere):
         def contains(self, x):
