@@ -20,6 +20,7 @@ from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, Vi
 from jaxopt_rbo.homotopy.averaging import AveragedStage
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.draws import normal
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 
@@ -86,7 +87,7 @@ class _Memory(NamedTuple):
 
 
 class Portfolio(Strategy):
-    is_nested = True
+    together = Together.NEVER
 
     def population(self, size: int) -> int:
         return max(8, (usual_population(size) + 1) // 2 * 2)

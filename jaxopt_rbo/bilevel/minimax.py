@@ -21,6 +21,7 @@ from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import noise
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Counts, Report, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.loop.tracing import call_objective, check_signature
@@ -71,7 +72,7 @@ def run_minimax(
         return solution.replace(y=end.y, lower_grad_norm=end.lower_norm)
 
     return with_implicit_derivatives(
-        oracles, *run_frozen(run, nested=True), has_aux, lower_is_strict=False
+        oracles, *run_frozen(run, Together.NEVER), has_aux, lower_is_strict=False
     )
 
 

@@ -19,6 +19,7 @@ from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Counts, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 
@@ -56,7 +57,7 @@ def run_solver(
             aux=estimate.aux,
         )
 
-    return with_implicit_derivatives(oracles, *run_frozen(run, method.is_nested), has_aux)
+    return with_implicit_derivatives(oracles, *run_frozen(run, method.together), has_aux)
 
 
 @eqx.filter_jit
@@ -82,5 +83,5 @@ def exact_hypergradient(
         run,
         "rbo.hypergradient cannot be differentiated. For derivatives of F, write its lower level "
         "with rbo.minimize, whose solution has them to any order.",
-        nested=True,
+        Together.NEVER,
     )

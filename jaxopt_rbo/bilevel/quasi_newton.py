@@ -20,6 +20,7 @@ from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.driver import Limits, run_to_step
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -67,7 +68,7 @@ class QuasiNewton(BilevelSolver):
     preconditioner: UserPreconditioner | None
 
     default_max_steps = 2000
-    is_nested = True
+    together = Together.NEVER
 
     def empty_memory(self, x: PyTree, y: PyTree) -> Memory:
         x, y = zero_coordinates(x, y), zero_coordinates(y, x)

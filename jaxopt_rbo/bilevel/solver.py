@@ -15,6 +15,7 @@ from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches, as_level_batches
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -37,8 +38,7 @@ class BilevelSolver(eqx.Module):
     """A method, as `rbo.solve` runs it and as an optax transformation of the pair (x, y)."""
 
     default_max_steps: ClassVar[int]
-    is_nested: ClassVar[bool] = False
-    """Whether its steps hold so many loops and branches that `vmap` gains nothing on a CPU."""
+    together: ClassVar[Together] = Together.ALSO_IF_TINY
 
     @abc.abstractmethod
     def empty_memory(self, x: PyTree, y: PyTree) -> PyTree:
@@ -114,7 +114,7 @@ def _update(
         )
 
     advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
-    *new, memory, report = without_derivatives(step, advice, solver.is_nested)
+    *new, memory, report = without_derivatives(step, advice, solver.together)
     dx, dy = jax.tree.map(jnp.subtract, tuple(new), oracles.start)
     moves = oracles.x_layout.tangent_tree(dx), oracles.y_layout.tangent_tree(dy)
     return moves, state.after(report, memory)

@@ -165,5 +165,5 @@ def run_search(
     return without_derivatives(
         run,
         "A search cannot be differentiated. Differentiate rbo.minimize from its result instead.",
-        nested=request.strategy.is_nested,
+        request.strategy.together,
     )

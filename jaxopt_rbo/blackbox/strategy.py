@@ -20,6 +20,7 @@ from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -101,8 +102,7 @@ class Strategy(SelfEvaluating):
     scale: PyTree = eqx.field(default=None, kw_only=True)
     key: Array | None = eqx.field(default=None, kw_only=True)
 
-    is_nested: ClassVar[bool] = False
-    """Whether its steps hold so many branches that `vmap` gains nothing on a CPU."""
+    together: ClassVar[Together] = Together.ALSO_IF_TINY
 
     def __check_init__(self) -> None:
         if self.key is not None:

@@ -19,7 +19,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.objective import linearize
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
 from jaxopt_rbo.linalg.dense import dot, noise
-from jaxopt_rbo.loop.lanes import run_lanes
+from jaxopt_rbo.loop.lanes import Together, run_lanes
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -78,14 +78,13 @@ def _minimum_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Array,
     return minimum(*primals, fn=fn), _unless(trusted, change.astype(value.dtype), keep=1)
 
 
-def run_frozen(run: Callable[[], PyTree], nested: bool = False) -> tuple[PyTree, list[Array]]:
-    """The result of `run()` with no derivatives, and the float values that it closed over.
-
-    `nested` is as for `run_lanes`.
-    """
+def run_frozen(
+    run: Callable[[], PyTree], together: Together = Together.ALSO_IF_TINY
+) -> tuple[PyTree, list[Array]]:
+    """The result of `run()` with no derivatives, and the float values that it closed over."""
     traced, shapes, static = eqx.filter_make_jaxpr(run)()
     constants = jax.lax.stop_gradient(list(traced.consts))
-    leaves = run_lanes(traced.jaxpr, constants, nested)
+    leaves = run_lanes(traced.jaxpr, constants, together)
     result = eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), leaves), static)
     return result, [a for a in traced.consts if eqx.is_inexact_array(a)]
 
@@ -128,9 +127,11 @@ def freeze_manifolds(manifolds: tuple[Manifold, ...]) -> tuple[Manifold, ...]:
     )
 
 
-def without_derivatives(run: Callable[[], PyTree], message: str, nested: bool = False) -> PyTree:
+def without_derivatives(
+    run: Callable[[], PyTree], message: str, together: Together = Together.ALSO_IF_TINY
+) -> PyTree:
     """`run()`; differentiating it raises, where its loops would give a plausible wrong number."""
-    result, sources = run_frozen(run, nested)
+    result, sources = run_frozen(run, together)
     return independent(result, _refusing(sources, message), jnp.bool_(False))
 
 

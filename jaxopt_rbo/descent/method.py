@@ -13,6 +13,7 @@ from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision, Progress
 from jaxopt_rbo.loop.driver import Limits, Report, run_to_step
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import MinimizeCounts, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -36,6 +37,8 @@ class Run(NamedTuple):
 
 class Method(eqx.Module):
     """A way to minimise, one evaluation a tick."""
+
+    together: ClassVar[Together] = Together.ALSO_IF_TINY
 
     @property
     def needs_gradient(self) -> bool:
@@ -99,6 +102,8 @@ def judge(
 
 class MonitoredMethod(Method, SelfEvaluating):
     """A method that evaluates trial points of its own, and so can tell when it is stuck."""
+
+    together = Together.ON_SHARED_DATA
 
     patience: ClassVar[int]
     """The steps that may pass with no record of the value or the gradient norm."""

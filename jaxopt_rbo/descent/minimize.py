@@ -22,6 +22,7 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.tracing import no_gradient
 
@@ -54,16 +55,16 @@ def run_method(
         return Solution.of(end.report, end.x.point, history)
 
     if unrolled_steps is None:
-        solution = _with_implicit_derivatives(objective, run, has_aux)
+        solution = _with_implicit_derivatives(objective, run, has_aux, method.together)
     else:
         solution = run()
     return solution.replace(x=objective.layout.rebuild(solution.x))
 
 
 def _with_implicit_derivatives(
-    objective: Objective, run: Callable[[], Solution], has_aux: bool
+    objective: Objective, run: Callable[[], Solution], has_aux: bool, together: Together
 ) -> Solution:
-    solution, sources = run_frozen(run)
+    solution, sources = run_frozen(run, together)
     x, value, aux, trusted = solution.x, solution.value, solution.aux, solution.converged
     solution = independent(solution, sources, jnp.bool_(False))
     if (whole := objective.whole) is None:

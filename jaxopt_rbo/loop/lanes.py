@@ -5,6 +5,7 @@ their states. An accelerator repays that. A CPU does only if the lanes are many,
 multiplying the same large data.
 """
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,26 @@ from jax.extend import core
 
 from jaxopt_rbo.loop.jaxprs import as_function
 
-_FEW_LANES, _TINY_BYTES = 8, 1024
+_FEW_LANES, _TINY_BYTES, _LARGE_BYTES = 8, 2**10, 2**17
 
 
-def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], nested: bool) -> list[Any]:
-    """The outputs of a jaxpr that has only constants as inputs.
+class Together(enum.Enum):
+    """When a method's many lanes gain from running together on a CPU."""
 
-    A `nested` one has loops or many branches inside its steps, so its lanes never gain together.
-    """
+    NEVER = enum.auto()
+    """Its steps hold loops, or many branches."""
+    ON_SHARED_DATA = enum.auto()
+    """Its lanes take very different numbers of steps."""
+    ALSO_IF_TINY = enum.auto()
+
+    def pays(self, lanes: int, own_bytes: float, shared_bytes: float) -> bool:
+        is_tiny = self is Together.ALSO_IF_TINY and own_bytes + shared_bytes < _TINY_BYTES
+        shares = self is not Together.NEVER and shared_bytes > max(own_bytes, _LARGE_BYTES)
+        return lanes > _FEW_LANES and (is_tiny or shares)
+
+
+def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], together: Together) -> list[Any]:
+    """The outputs of a jaxpr that has only constants as inputs."""
     plain = as_function(jaxpr, list(jaxpr.constvars), list(jaxpr.outvars), list(jaxpr.eqns))
     # A progress bar, or a sum over the lanes, needs them together.
     if jaxpr.effects or not _has_one_cpu():
@@ -36,7 +49,7 @@ def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], nested: bool) -> list
             return lane(*(next(remaining) if v else a for a, v in zip(inputs, varies, strict=True)))
 
         own_bytes, shared_bytes = _bytes(own) / max(count, 1), _bytes(inputs) - _bytes(own)
-        if not nested and count > _FEW_LANES and own_bytes < max(_TINY_BYTES, shared_bytes):
+        if together.pays(count, own_bytes, shared_bytes):
             outputs = jax.vmap(plain, [0 if is_own else None for is_own in varies])(*inputs)
         else:
             outputs = jax.lax.map(one, own)

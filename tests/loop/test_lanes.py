@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
@@ -19,7 +20,12 @@ def shrunk(penalty, target):
 
 @pytest.mark.parametrize(
     ("lanes", "size", "shared", "in_turn"),
-    [(3, 2, False, True), (20, 2, False, False), (20, 500, False, True), (20, 500, True, False)],
+    [
+        (3, 2, False, True),
+        (20, 2, False, True),
+        (20, 20_000, False, True),
+        (20, 20_000, True, False),
+    ],
     ids=["few", "many and tiny", "many with their own data", "many with shared data"],
 )
 def test_values_and_derivatives(lanes, size, shared, in_turn):
@@ -33,6 +39,15 @@ def test_values_and_derivatives(lanes, size, shared, in_turn):
     points, slopes = traced.lower().compile()(penalties, targets)
     assert_allclose(points, targets / (1 + penalties[:, None]), rtol=1e-6)
     assert_allclose(slopes, -points / (1 + penalties[:, None]), rtol=1e-6)
+
+
+def test_tiny_lanes_of_a_step_rule_run_together():
+    def run(rate):
+        return rbo.minimize(ridge, 0.0, (1.0, 2.0), solver=optax.sgd(rate), max_steps=1).x
+
+    rates = np.linspace(0.01, 0.2, 20)
+    assert "length=20" not in str(jax.make_jaxpr(jax.vmap(run))(rates))
+    assert_allclose(jax.vmap(run)(rates), 4 * rates)
 
 
 def test_a_vmap_of_a_vmap():
