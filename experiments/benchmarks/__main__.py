@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import os
 import platform
+import runpy
 import subprocess
 import sys
 
@@ -22,7 +23,8 @@ def run(command: str, seeds: int) -> None:
     if importlib.util.find_spec(benchmark := f"experiments.benchmarks.{name}"):
         importlib.import_module(benchmark).main(seeds)
     else:
-        importlib.import_module(f"experiments.{name}").main(options)
+        sys.argv[1:] = options
+        runpy.run_module(f"experiments.{name}", run_name="__main__")
     device = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
     machine = f"Python {platform.python_version()}, JAX {jax.__version__}, {device}"
     figures.publish(command, report.PRINTED, machine)
