@@ -109,5 +109,9 @@ def _tick(oracles: Oracles, limits: Limits, run: _Nested) -> _Nested:
         upper_gradients=1, lower_gradients=inner.report.counts.gradients
     )
     taken = solved & (outer.report.steps > run.report.steps)
-    found = select(taken, (inner.x.point, inner.report.grad_norm, inner.memory), run[2:])
+    new, old = (
+        (inner.x.point, inner.report.grad_norm, inner.memory),
+        (run.y, run.lower_norm, run.memory),
+    )
+    found = select(taken, new, old)
     return _Nested(outer.report._replace(status=status, counts=counts), outer, *found)

@@ -51,21 +51,22 @@ class Gaussian(eqx.Module):
         identity = identity_factor(structure, size, jnp.result_type(*leaves))
         self.factor = identity.scaled(as_setting(scale, "scale"))
 
-    def _centre(self) -> Array:
-        centre = to_vector(self.mean)
-        require_one(centre.size == self.factor.size)
-        return centre
+    @property
+    def _one(self) -> Factor:
+        require_one(sum(leaf.size for leaf in variables_of(self.mean)) == self.factor.size)
+        return self.factor
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
         """n points, along a new first axis of every leaf; without n, one point."""
         key, lead = as_draws(key, n)
         noise = jax.random.normal(key, (*lead, self.factor.size), self.factor.dtype)
-        return to_tree(self.mean, self.factor.colour(self._centre(), noise))
+        return to_tree(self.mean, self._one.colour(to_vector(self.mean), noise))
 
     def log_prob(self, x: PyTree) -> Array:
         """The log density at one point."""
-        offset = -self._centre() + to_vector_like(self.mean, x, "x")
-        return log_density(self.factor, self.factor.inverse().apply_transposed(offset))
+        root = self._one.inverse()
+        offset = to_vector_like(self.mean, x, "x") - to_vector(self.mean)
+        return log_density(self.factor, root.apply_transposed(offset))
 
     def entropy(self) -> Array:
         return self.factor.log_det() + self.factor.size * math.log(2 * math.pi * math.e) / 2
@@ -73,8 +74,7 @@ class Gaussian(eqx.Module):
     @property
     def variance(self) -> PyTree:
         """The marginal variances, in the structure of the mean."""
-        require_one(to_vector(self.mean).size == self.factor.size)
-        return to_tree(self.mean, self.factor.variances())
+        return to_tree(self.mean, self._one.variances())
 
     def covariance_product(self, v: PyTree) -> PyTree:
         return to_tree(self.mean, self.factor.covariance_times(to_vector_like(self.mean, v, "v")))
@@ -113,13 +113,13 @@ class Gaussian(eqx.Module):
         check_choice(form, "form", ("precision", "covariance"))
         check_choice(map, "map", ("polynomial", "expm"))
         move, step = natural_step(
-            self.factor,
+            self._one,
             to_vector_like(self.mean, gradient, "gradient"),
             lambda v: to_vector_like(self.mean, hessian(to_tree(self.mean, v)), "hessian(v)"),
             (as_setting(learning_rate, "learning_rate"), gamma),
             (probes or self.factor.size, seed),
         )
-        mean = to_tree(self.mean, self._centre() + move)
+        mean = to_tree(self.mean, to_vector(self.mean) + move)
         return Gaussian(mean, self.factor.moved(step, form, map))
 
 
