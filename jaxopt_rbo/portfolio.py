@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.blackbox.gathering import Gathered
 from jaxopt_rbo.blackbox.polish import Polish
 from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, View
 from jaxopt_rbo.homotopy.averaging import AveragedStage
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.draws import normal
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 

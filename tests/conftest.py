@@ -27,7 +27,7 @@ def release_programs():
 @pytest.fixture
 def lanes_together(monkeypatch):
     """`vmap` as an accelerator has it. Traces are cached, so none may cross this change."""
-    monkeypatch.setattr("jaxopt_rbo.loop.lanes._has_one_cpu", lambda: False)
+    monkeypatch.setattr("jaxopt_rbo._jaxprs.lanes._has_one_cpu", lambda: False)
     jax.clear_caches()
     yield
     jax.clear_caches()

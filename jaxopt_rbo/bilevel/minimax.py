@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.problem import Bilevel
@@ -21,7 +22,6 @@ from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import noise
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Counts, Report, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.loop.tracing import call_objective, check_signature

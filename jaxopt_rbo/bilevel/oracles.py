@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.products import with_quick_products
+from jaxopt_rbo._jaxprs.staging import Staged, stage
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.descent.objective import Function
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.batches import Sampled, averageable, seed_of
-from jaxopt_rbo.loop.products import with_quick_products
-from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision, no_gradient
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout, variables_of

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.hessian_solver import Work
 from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
@@ -19,7 +20,6 @@ from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Counts, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner, Work
 from jaxopt_rbo.bilevel.newton import CAREFUL, CERTIFY, MAX_PASSES, QUICK, Demand, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
@@ -20,7 +21,6 @@ from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.driver import Limits, run_to_step
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Report
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.newton import Estimate
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches, as_level_batches
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_args, as_params
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.blackbox.arguments import as_scales
 from jaxopt_rbo.blackbox.space import Space
 from jaxopt_rbo.descent.interface import SelfEvaluating
@@ -20,7 +21,6 @@ from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.linalg.keys import as_key
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Report, SearchCounts, SolverState
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves

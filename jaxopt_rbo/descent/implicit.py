@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together, run_lanes
 from jaxopt_rbo.descent.objective import linearize
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
 from jaxopt_rbo.linalg.dense import dot, noise
-from jaxopt_rbo.loop.lanes import Together, run_lanes
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.stopping import Precision, Progress
 from jaxopt_rbo.loop.driver import Limits, Report, run_to_step
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import MinimizeCounts, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.implicit import (
     Found,
     freeze_manifolds,
@@ -22,7 +23,6 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.lanes import Together
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.tracing import no_gradient
 

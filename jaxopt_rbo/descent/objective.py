@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.products import with_quick_products
+from jaxopt_rbo._jaxprs.staging import Staged, stage
 from jaxopt_rbo.descent.stopping import Precision
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.batches import Batches, Stacked, averageable
-from jaxopt_rbo.loop.products import with_quick_products
-from jaxopt_rbo.loop.staging import Staged, stage
 from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.equations import footprint
 from jaxopt_rbo.linalg.dense import scramble
 from jaxopt_rbo.linalg.keys import as_key
-from jaxopt_rbo.loop.jaxprs import footprint
 from jaxopt_rbo.loop.tracing import check_signature
 from jaxopt_rbo.manifolds.layout import is_number_list
 

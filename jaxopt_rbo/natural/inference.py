@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.objective import Objective, Traced
 from jaxopt_rbo.linalg.branching import select, when
@@ -17,7 +18,6 @@ from jaxopt_rbo.linalg.dense import norm, row_dot
 from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.batches import Batches
-from jaxopt_rbo.loop.products import with_quick_products
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.euclidean import is_curved

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import PyTree
 
-from jaxopt_rbo.loop.jaxprs import variables
+from jaxopt_rbo._jaxprs.equations import variables
 from jaxopt_rbo.sweeps.axes import Axis, is_key
 from jaxopt_rbo.sweeps.fingerprint import Summary, summarise
 

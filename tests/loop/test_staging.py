@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
 
-from jaxopt_rbo.loop.staging import stage
+from jaxopt_rbo._jaxprs.staging import stage
 
 DATA = np.random.default_rng(0).normal(size=(5, 3))
 X, Y = [jnp.array([0.3, -1.0, 2.0])], [jnp.array([1.0, 0.5, -0.2])]

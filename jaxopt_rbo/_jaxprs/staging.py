@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
 
-from jaxopt_rbo.loop.jaxprs import as_function, inline, rename, variables
+from jaxopt_rbo._jaxprs.equations import as_function, inline, rename, variables
 
 _DATA, _X, _Y = range(3)
 

@@ -10,8 +10,8 @@ from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
 
+from jaxopt_rbo._jaxprs.equations import as_function, inline, rename, variables
 from jaxopt_rbo.linalg.dense import quick_on_cpu, unfused
-from jaxopt_rbo.loop.jaxprs import as_function, inline, rename, variables
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxopt_rbo.loop.jaxprs import as_function
+from jaxopt_rbo._jaxprs.equations import as_function
 
 _FEW_LANES, _TINY_BYTES, _LARGE_BYTES = 8, 2**10, 2**17
 

@@ -1,0 +1,1 @@
+"""Passes over traced programs. They change speed, never results."""
