@@ -1,6 +1,6 @@
 """Optimisation with geometry in JAX: bilevel solvers, natural gradients and homotopy."""
 
-from jaxopt_rbo import homotopy, linalg, natural, nn, parts, plot
+from jaxopt_rbo import core, homotopy, linalg, natural, nn, parts, plot
 from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve
 from jaxopt_rbo.bilevel.assembly import adaptive_soba, double_loop, hypergradient_link
 from jaxopt_rbo.bilevel.fixed_step_presets import rf2sa, rhgd, riebo, riesbo, rshgd
@@ -103,6 +103,7 @@ __all__ = [
     "check_hessian",
     "check_manifold",
     "conjugate_gradient",
+    "core",
     "d_tfbo",
     "dog",
     "double_loop",

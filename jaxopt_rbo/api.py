@@ -17,13 +17,14 @@ from jaxopt_rbo.bilevel.problem import Bilevel, as_level_batches, check_problem
 from jaxopt_rbo.bilevel.programs import exact_hypergradient, run_solver
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.blackbox.strategy import Strategy
+from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.bridge import Riemannian, bare_rule, check_optimiser
 from jaxopt_rbo.descent.flat_rule import module_of
-from jaxopt_rbo.descent.interface import SelfEvaluating
-from jaxopt_rbo.descent.method import Method
-from jaxopt_rbo.descent.minimize import run_method
+from jaxopt_rbo.descent.minimize import run_minimize
 from jaxopt_rbo.descent.presets import dog, lbfgs
-from jaxopt_rbo.descent.stepping import StepMethod, Stepping
+from jaxopt_rbo.descent.solver import Solver
+from jaxopt_rbo.descent.step_rule import OptaxRule
+from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.batches import Sampled, as_batches
 from jaxopt_rbo.loop.driver import Limits
@@ -51,8 +52,9 @@ def minimize(
     args: PyTree = (),
     *,
     manifold: PyTree = None,
-    solver: optax.GradientTransformation | None = None,
+    solver: optax.GradientTransformation | Solver | None = None,
     tol: ArrayLike | None = None,
+    termination: Termination | None = None,
     max_steps: int | None = None,
     key: Array | None = None,
     batches: PyTree = None,
@@ -74,10 +76,12 @@ def minimize(
         manifold: one manifold for every leaf, a pytree prefix of manifolds, or a rule
             `(path, leaf) -> manifold`. Other leaves are on the manifold that their Equinox module
             declares, or else Euclidean.
-        solver: one of ours, such as `rbo.trust_region()`, or any optax optimiser. The default is
+        solver: one of ours, such as `rbo.trust_region()`, any optax optimiser, or one built
+            from `rbo.core`. The default is
             `rbo.lbfgs()`, or `rbo.dog()` if batches are sampled.
-        tol: the bound on the Riemannian gradient's norm, not its square. The default suits the
-            dtype and does not depend on the objective's scale.
+        tol: the bound on the Riemannian gradient's norm, not its square. Without it, a run has
+            converged where Hessian products show a minimum, whatever the units of x and of `fn`.
+        termination: a stopping rule of your own in place of those two; see `rbo.core`.
         max_steps: the cap on steps; by default 10,000.
         key: shuffles stacked batches, or is passed to the function that samples them.
         batches: arrays whose first axis runs over batches, or a function `key -> batch`. The
@@ -98,18 +102,20 @@ def minimize(
     if solver is None:
         solver = dog() if sampled else _DEFAULT_SOLVER
     method, manifold = _descent_of(solver, manifold)
-    if (sampled or unroll) and not isinstance(method, StepMethod):
+    if (sampled or unroll) and not method.takes_batches:
         raise TypeError(
             f"{'unroll=True needs' if unroll else 'Sampled batches need'} a solver with a step "
             "rule, such as rbo.dog() or optax.adam(1e-2), not a line search or a trust region."
         )
+    if termination is not None and (tol is not None or not isinstance(termination, Termination)):
+        raise TypeError("termination must be an rbo.core.Termination, and takes the place of tol.")
     if unroll and max_steps is None:
         raise TypeError("unroll=True needs max_steps, the number of steps to differentiate.")
     max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
     limits = _limits(tol, max_steps, progress)
     shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
-    solution = run_method(
-        fn, x0, as_args(args), manifold, batches, method, limits, has_aux, *shapes
+    solution = run_minimize(
+        fn, x0, as_args(args), manifold, batches, method, termination, limits, has_aux, *shapes
     )
     require_start(solution.status_code, (x0, manifold, "x0"))
     return solution
@@ -307,8 +313,10 @@ def _method_of(solver: Any) -> BilevelSolver:
     return method
 
 
-def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
+def _descent_of(solver: Any, manifold: PyTree) -> tuple[Solver, PyTree]:
     """The method, and the manifold: that of the call, or else the one in `rbo.riemannian`."""
+    if isinstance(solver, Solver):
+        return solver, manifold
     check_optimiser(solver, "solver")
     module = module_of(solver)
     if isinstance(module, BilevelSolver):
@@ -317,9 +325,9 @@ def _descent_of(solver: Any, manifold: PyTree) -> tuple[Method, PyTree]:
         raise TypeError("solver needs only values, so it is for rbo.search. Here try rbo.lbfgs().")
     if isinstance(module, Riemannian | SelfEvaluating) and manifold is None:
         manifold = module.manifold
-    if isinstance(module, Method):
+    if isinstance(module, Solver):
         return module, manifold
-    return Stepping(bare_rule(solver, "solver")), manifold
+    return OptaxRule(bare_rule(solver, "solver")), manifold
 
 
 def _limits(tol: ArrayLike | None, max_steps: int, progress: bool) -> Limits:

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.objective import Objective, evaluate, linearize
+from jaxopt_rbo.descent.autodiff import evaluate, linearize
+from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.inputs import as_args

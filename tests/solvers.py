@@ -10,7 +10,7 @@ import jaxopt_rbo as rbo
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.blackbox.strategy import Strategy
 from jaxopt_rbo.descent.flat_rule import module_of
-from jaxopt_rbo.descent.interface import SelfEvaluating
+from jaxopt_rbo.descent.adapter import SelfEvaluating
 
 
 def loss(x, target):

@@ -12,14 +12,13 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.descent_loop import Descended, Descent, has_risen
 from jaxopt_rbo.bilevel.estimator import Estimator, Visit
-from jaxopt_rbo.bilevel.hessian_solver import Work
+from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, Work
 from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, LowerWalk
-from jaxopt_rbo.bilevel.newton import CAREFUL, Demand, Newton
+from jaxopt_rbo.bilevel.newton import CAREFUL, Accuracy, Newton
 from jaxopt_rbo.bilevel.oracles import FirstOrder, Slice
 from jaxopt_rbo.bilevel.site import CROSS, Site
-from jaxopt_rbo.descent.objective import Function
+from jaxopt_rbo.descent.autodiff import Function
 from jaxopt_rbo.linalg.dense import norm
-from jaxopt_rbo.linalg.preconditioner import Preconditioner
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -157,8 +156,8 @@ class NewtonCG(Estimator):
         return Preconditioner.identity(v.size, v.dtype)
 
     def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
-        demand = Demand(CAREFUL, relative=self.accuracy.astype(site.oracles.dtype))
-        newton = Newton(site.draw(CROSS), demand)
+        wanted = Accuracy(CAREFUL, relative=self.accuracy.astype(site.oracles.dtype))
+        newton = Newton(site.draw(CROSS), wanted)
         estimate, work = newton.run(blank.estimate, Work(blank.memory, blank.counts), site.enabled)
         return Visit(estimate, work.preconditioner, work.counts, estimate.ok)
 

@@ -17,8 +17,8 @@ from jaxopt_rbo.bilevel.oracles import Lower, Slice
 from jaxopt_rbo.bilevel.site import CROSS, HESSIAN, Site
 from jaxopt_rbo.descent.flat_rule import keeps_direction
 from jaxopt_rbo.linalg.cg import Operator, cg
+from jaxopt_rbo.linalg.curvature import Hessian, factorise
 from jaxopt_rbo.linalg.dense import dot, matmul, norm
-from jaxopt_rbo.linalg.preconditioner import inverse_factor
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart
 
@@ -100,8 +100,10 @@ class Exact(LinearEstimator):
                 f"The exact estimator forms the lower Hessian, for at most {_DENSE_LIMIT} "
                 f"unknowns; y has {u.size}. Use the 'cg' estimator, or give a closed form."
             )
-        factor, products = inverse_factor(system.hessian, y.project, u.size, u.dtype)
-        definite = jnp.all(jnp.isfinite(factor))
+        hessian = Hessian.of(system.hessian, y.project, u.dtype)
+        matrix, products = hessian.matrix(u.size, u.dtype)
+        factor, _, spectrum, weak = factorise(matrix, hessian.error)
+        definite = jnp.all((spectrum > 0) | weak) & jnp.all(jnp.isfinite(factor))
         v = jnp.where(definite, y.project(matmul(matmul(factor, u), factor)), 0)
         status = first_status((definite, fine), otherwise=Status.LOWER_NOT_MINIMUM)
         return LinearSolution(v, unknown, jnp.int32(products), status)

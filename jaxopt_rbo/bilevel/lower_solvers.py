@@ -1,6 +1,5 @@
 """Ways to move y towards the lower solution. `Descent` is one too."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,12 @@ from jax import Array
 from jaxopt_rbo.bilevel.descent_loop import Descended, Descent, Result, inner_cap, inner_tolerance
 from jaxopt_rbo.bilevel.oracles import Slice
 from jaxopt_rbo.bilevel.site import LOWER_STEP, Site
+from jaxopt_rbo.descent.adapter import Resumable
 from jaxopt_rbo.descent.flat_rule import step_in_chart
-from jaxopt_rbo.descent.method import MonitoredMethod
-from jaxopt_rbo.descent.objective import Traced
+from jaxopt_rbo.descent.objective import Smooth
+from jaxopt_rbo.descent.solver import begin, run
+from jaxopt_rbo.descent.termination import GradientNorm
 from jaxopt_rbo.linalg.dense import norm
-from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import as_point, variables_of
@@ -60,7 +60,7 @@ class LowerWalk:
 class Minimizing(eqx.Module):
     """A solver of `rbo.minimize` that has a line search or a trust region, on one batch."""
 
-    method: MonitoredMethod
+    method: Resumable
     tol: Array | None
     max_steps: Array | None
 
@@ -69,11 +69,12 @@ class Minimizing(eqx.Module):
     ) -> Result:
         oracles, first = site.oracles, jnp.int32(0)
         function = walk.evaluate(start, first).function
-        objective = Traced(function, oracles.y_layout, oracles.dtype, oracles.precision)
+        objective = Smooth(function, oracles.y_layout, oracles.dtype, oracles.precision)
         cap = jnp.where(site.enabled, inner_cap(self.max_steps, site), 0)
-        limits = driver.Limits(inner_tolerance(self.tol, site), cap)
-        tick = functools.partial(self.method.tick, objective, limits)
-        end, _ = driver.run(tick, self.method.begin(objective, start.point))
+        rule = GradientNorm(inner_tolerance(self.tol, site))
+        end, _ = run(
+            self.method, objective, rule, begin(self.method, objective, start.point, rule, cap)
+        )
         report, counts = end.report, end.report.counts
         finished = (report.status == Status.CONVERGED) | (report.status == Status.PRECISION_LIMIT)
         rose = report.status == Status.DIVERGED

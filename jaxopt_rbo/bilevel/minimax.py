@@ -13,31 +13,85 @@ from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.problem import Bilevel
-from jaxopt_rbo.descent.headings import QuasiNewton
+from jaxopt_rbo.descent.autodiff import evaluate
 from jaxopt_rbo.descent.implicit import run_frozen
-from jaxopt_rbo.descent.method import Run
-from jaxopt_rbo.descent.objective import Traced
-from jaxopt_rbo.descent.searching import Searching
-from jaxopt_rbo.linalg.branching import select
-from jaxopt_rbo.linalg.dense import noise
-from jaxopt_rbo.loop import driver
+from jaxopt_rbo.descent.line_search_method import LineSearchMethod
+from jaxopt_rbo.descent.objective import Smooth
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.solver import begin, run
+from jaxopt_rbo.descent.state import Evaluation, State
+from jaxopt_rbo.descent.verdict import Unreviewed, Verdict, termination_for
+from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.solution import Counts, Report, Solution
+from jaxopt_rbo.loop.solution import Counts, Solution
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.loop.tracing import call_objective, check_signature
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
-_METHOD = Searching(QuasiNewton(None))
+_LBFGS = LineSearchMethod()
 _INNER_STEPS = 2000
 
 
-class _Nested(NamedTuple):
-    report: Report
-    outer: Run
+class _Maximum(NamedTuple):
+    """The inner solution. Its curvature changes little from one x to the next, so that is kept."""
+
     y: Leaves
-    lower_norm: Array
+    grad_norm: Array
     memory: PyTree
-    """The inner search's. The curvature in y changes little from one x to the next."""
+    model: Curvature | None
+    status: Array
+
+
+class _MaxValue(Oracle):
+    """The maximum over y, as a function of x."""
+
+    is_exact = False
+
+    def __init__(self, oracles: Oracles) -> None:
+        self.oracles = oracles
+        self.layout, self.dtype, self.precision = oracles.x_layout, oracles.dtype, oracles.precision
+
+    def no_calls(self) -> Counts:
+        return Counts.zero()
+
+    def blank(self, x: Chart) -> Evaluation:
+        y, unknown = self.oracles.start[1], jnp.full((), jnp.nan, self.dtype)
+        size, fine = sum(pack.size for pack in y), jnp.int32(Status.RUNNING)
+        learned = _LBFGS.empty_memory(size, self.dtype), Curvature.identity(size, self.dtype)
+        inner = _Maximum(y, unknown, *learned, fine)
+        return Evaluation(unknown, self.oracles.blank_aux(), jnp.zeros_like(x.extent()), inner)
+
+    def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
+        x, there, counts = self._maximise(state, step, Verdict())
+        return x, there, state._replace(counts=state.counts.plus(**counts._asdict()))
+
+    def sample(self, state: State, step: Array) -> tuple[Chart, Evaluation, Counts]:
+        # These start from a reviewed maximum, and with its model.
+        return self._maximise(state, step, Unreviewed())
+
+    def _maximise(
+        self, state: State, step: Array, rule: Verdict
+    ) -> tuple[Chart, Evaluation, Counts]:
+        (upper, lower), last = self.oracles.whole, state.here.inner
+        x = state.x.moved_to(state.x.move(step))
+        negated = functools.partial(lower.finish, lower.data, lower.features(lower.data, x.point))
+        inner = Smooth(negated, self.oracles.y_layout, self.dtype, self.precision)
+        start = begin(_LBFGS, inner, last.y, rule, _INNER_STEPS, last.memory)
+        end, _ = run(_LBFGS, inner, rule, start._replace(model=last.model))
+        status = first_status(
+            (
+                (end.status == Status.CONVERGED) | (end.is_stuck & (not rule.reviews)),
+                Status.RUNNING,
+            ),
+            (end.status == Status.NON_FINITE, end.status),
+            otherwise=Status.LOWER_NOT_CONVERGED,
+        )
+        found = _Maximum(end.x.point, end.grad_norm, end.memory, end.model, status)
+        there = evaluate(
+            lambda x: upper.finish(upper.data, upper.features(upper.data, x), found.y), x
+        )
+        return x, there._replace(inner=found), Counts(jnp.int32(1), *end.counts, jnp.int32(0))
 
 
 @eqx.filter_jit
@@ -59,59 +113,13 @@ def run_minimax(
     oracles = Oracles(Bilevel(fn, negated, *manifolds), x0, y0, args, has_aux, upper_name="fn")
     oracles.require_gradient()
 
-    def run() -> Solution:
-        x, y = oracles.start
-        outer = _METHOD.begin(_outer_objective(oracles, y, jnp.bool_(True)), x)
-        status = jnp.where(oracles.y_layout.contains(y), outer.report.status, Status.INVALID_START)
-        report = outer.report._replace(status=status.astype(jnp.int32), counts=Counts.zero())
-        tick = functools.partial(_tick, oracles, limits.as_type(oracles.dtype))
-        memory = _METHOD.empty_memory(sum(pack.size for pack in y), oracles.dtype)
-        start = _Nested(report, outer, y, report.value, memory)
-        end, history = driver.run(tick, start, history_steps, limits.bar)
-        solution = Solution.of(end.report, end.outer.x.point, history)
-        return solution.replace(y=end.y, lower_grad_norm=end.lower_norm)
+    def solve() -> Solution:
+        (x, y), oracle, rule = oracles.start, _MaxValue(oracles), termination_for(limits.tol)
+        start = begin(_LBFGS, oracle, x, rule, limits.max_steps, valid=oracles.y_layout.contains(y))
+        end, history = run(_LBFGS, oracle, rule, start, history_steps, limits.bar)
+        solution = Solution.of(end.report, end.x.point, history)
+        return solution.replace(y=end.here.inner.y, lower_grad_norm=end.here.inner.grad_norm)
 
     return with_implicit_derivatives(
-        oracles, *run_frozen(run, Together.NEVER), has_aux, lower_is_strict=False
+        oracles, *run_frozen(solve, Together.NEVER), has_aux, lower_is_strict=False
     )
-
-
-def _outer_objective(oracles: Oracles, y: Leaves, solved: Array) -> Traced:
-    upper = oracles.whole[0]
-
-    def function(x: Leaves) -> tuple[Array, PyTree]:
-        value, aux = upper.finish(upper.data, upper.features(upper.data, x), y)
-        return jnp.where(solved, value, jnp.nan), aux
-
-    return Traced(function, oracles.x_layout, oracles.dtype, oracles.precision, upper.zeros()[1])
-
-
-def _tick(oracles: Oracles, limits: Limits, run: _Nested) -> _Nested:
-    """Maximise over y at the search's next trial, and let the search judge that trial."""
-    lower = oracles.whole[1]
-    features = lower.features(lower.data, _METHOD.trial(run.outer).point)
-    function = functools.partial(lower.finish, lower.data, features)
-    objective = Traced(function, oracles.y_layout, oracles.dtype, oracles.precision)
-    cap = jnp.where(run.report.running, _INNER_STEPS, 0)
-    tick = functools.partial(_METHOD.tick, objective, Limits(None, cap))
-    # A nudge, so that y does not rest on a minimum or a saddle, where the gradient vanishes too.
-    last = objective.chart(run.y)
-    units = oracles.precision.units(last.extent())
-    start = last.move(last.project(1e-3 * units * noise(units.size, units.dtype)))
-    inner, _ = driver.run(tick, _METHOD.begin(objective, start, run.memory))
-    fault = inner.report.status
-    solved = (fault == Status.CONVERGED) | (fault == Status.PRECISION_LIMIT)
-
-    outer = _METHOD.tick(_outer_objective(oracles, inner.x.point, solved), limits, run.outer)
-    blamed = ~solved & ~outer.report.running & (fault != Status.NON_FINITE)
-    status = first_status((blamed, Status.LOWER_NOT_CONVERGED), otherwise=outer.report.status)
-    counts = run.report.counts.plus(
-        upper_gradients=1, lower_gradients=inner.report.counts.gradients
-    )
-    taken = solved & (outer.report.steps > run.report.steps)
-    new, old = (
-        (inner.x.point, inner.report.grad_norm, inner.memory),
-        (run.y, run.lower_norm, run.memory),
-    )
-    found = select(taken, new, old)
-    return _Nested(outer.report._replace(status=status, counts=counts), outer, *found)

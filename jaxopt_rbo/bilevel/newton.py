@@ -1,7 +1,7 @@
 """The hypergradient at one x, by damped Newton-CG on y and CG on the linear system.
 
 One loop serves as the default solver's quick estimate, its careful one, `rbo.hypergradient` and the
-certificate of every solver. They differ only in their `Demand`.
+certificate of every solver. They differ only in their `Accuracy`.
 """
 
 from typing import NamedTuple
@@ -12,9 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
 from jaxopt_rbo.bilevel.hessian_solver import HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
-from jaxopt_rbo.descent.damped_step import DampedStep, Sample
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult
 from jaxopt_rbo.linalg.dense import dot, norm
@@ -22,27 +22,27 @@ from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
-QUICK, CAREFUL, CERTIFY = range(3)
+LOOSE, CAREFUL, CERTIFY = range(3)
 MAX_PASSES = 300
 
-_FIRST_CUT = (0.1, 0.02, 0.02)
-"""By how much CG first cuts a residual, in each gear."""
+_FIRST_FORCING = (0.1, 0.02, 0.02)
+"""By how much CG first cuts a residual, in each level."""
 _CONTRACTION = 0.35
 """A full Newton step that cuts the gradient by this much shows that y is near its solution."""
 _MAX_STRIKES = 4
 
 
-class Demand(NamedTuple):
+class Accuracy(NamedTuple):
     """How good an estimate must be.
 
-    QUICK takes the first hypergradient h once y is near its solution, unless the value is below
+    LOOSE takes the first hypergradient h once y is near its solution, unless the value is below
     `plausible`. Then, and in CAREFUL, rounds of both solves go on until one changes the value by
     less than `value`, and h by less than `relative * |h|` or by too little to take `|h|` above
     `tol`. CERTIFY also needs y to stand still and the Hessian to pass a probe; but unless the
     estimate is `final`, it spares the probe for an h that is above `tol` anyway.
     """
 
-    gear: ArrayLike
+    level: ArrayLike
     relative: ArrayLike = 0.1
     tol: ArrayLike = 0.0
     value: ArrayLike = jnp.inf
@@ -66,8 +66,10 @@ class Estimate(NamedTuple):
     lower_norm: Array
     linear_norm: Array
     probed: Array
+    certified: Array
+    """Whether the level was CERTIFY."""
     status: Array
-    """RUNNING if the demand was met as far as rounding allows; otherwise the fault."""
+    """RUNNING if the accuracy was met as far as rounding allows; otherwise the fault."""
 
     @classmethod
     def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> "Estimate":
@@ -77,7 +79,7 @@ class Estimate(NamedTuple):
         no, running = jnp.bool_(False), jnp.int32(Status.RUNNING)
         chart, aux = oracles.y_chart(y), oracles.blank_aux()
         return cls(
-            chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, running
+            chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, no, running
         )
 
     @property
@@ -89,20 +91,17 @@ class Estimate(NamedTuple):
         """A norm that the true gradient should not exceed."""
         return norm(self.gradient) + 2 * self.error
 
-    def certifies(self, tol: Array, rounding: Array, zero_suffices: bool) -> Array:
-        """Whether the inner solves were checked and put the gradient within `tol`."""
-        within = (self.bound + rounding <= tol) | (zero_suffices & (norm(self.gradient) == 0))
-        return self.ok & self.probed & within
-
 
 class _State(NamedTuple):
     trial: Chart
     step: DampedStep
     estimate: Estimate
     work: Work
-    cut: Array
+    forcing: Array
     best_value: Array
     best_norm: Array
+    longest: Array
+    """The longest of the Newton steps so far."""
     strikes: Array
     """Accepted points in a row that set no record, which is how the limit of precision shows."""
     passes: Array
@@ -119,15 +118,15 @@ class _Round(NamedTuple):
 
 
 class Newton:
-    """The inner problems at one x, solved as well as `demand` asks."""
+    """The inner problems at one x, solved as well as `accuracy` asks."""
 
     def __init__(
-        self, problem: Slice, demand: Demand, preconditioner: UserPreconditioner | None = None
+        self, problem: Slice, accuracy: Accuracy, preconditioner: UserPreconditioner | None = None
     ) -> None:
-        self.problem, self.demand, self.preconditioner = problem, demand, preconditioner
+        self.problem, self.accuracy, self.preconditioner = problem, accuracy, preconditioner
         self.precision = problem.oracles.precision
-        self.quick = jnp.asarray(demand.gear == QUICK)
-        self.certifying = jnp.asarray(demand.gear == CERTIFY)
+        self.loose = jnp.asarray(accuracy.level == LOOSE)
+        self.certifying = jnp.asarray(accuracy.level == CERTIFY)
 
     def run(self, start: Estimate, work: Work, enabled: ArrayLike = True) -> tuple[Estimate, Work]:
         """Go on from `start`, whose gradient must be NaN unless it was taken at this same x."""
@@ -138,11 +137,14 @@ class Newton:
         state = _State(
             trial=start.y,
             step=stand_still,
-            estimate=start._replace(error=zero + jnp.inf, status=jnp.int32(Status.RUNNING)),
+            estimate=start._replace(
+                error=zero + jnp.inf, certified=self.certifying, status=jnp.int32(Status.RUNNING)
+            ),
             work=work,
-            cut=self._tighten(jnp.array(_FIRST_CUT, zero.dtype)[self.demand.gear], work),
+            forcing=self._tighten(jnp.array(_FIRST_FORCING, zero.dtype)[self.accuracy.level], work),
             best_value=zero + jnp.inf,
             best_norm=zero + jnp.inf,
+            longest=zero,
             strikes=jnp.int32(0),
             passes=jnp.int32(0),
             done=~jnp.asarray(enabled),
@@ -154,7 +156,7 @@ class Newton:
         """Evaluate the lower objective at the trial y; go on from there, or shorten the step."""
         y = state.trial
         lower = self.problem.lower(y)
-        here = Sample(y, lower.value, norm(lower.gradient), self.precision.size(y.extent()))
+        here = Sample(y, lower.value, norm(lower.gradient), norm(y.extent()))
         accepted = ~state.done & state.step.accepts(here, self.precision)
         unusable = ~accepted & (state.step.fraction == 0)
 
@@ -164,7 +166,7 @@ class Newton:
             lambda state: state._replace(step=state.step.shorten(here, self.precision)),
             state._replace(work=state.work.plus(lower_gradients=1), passes=state.passes + 1),
         )
-        exhausted = ~state.done & (state.passes >= self.demand.max_passes)
+        exhausted = ~state.done & (state.passes >= self.accuracy.max_passes)
         status = first_status(
             (unusable, Status.NON_FINITE),
             (exhausted & state.estimate.ok, Status.LOWER_NOT_CONVERGED),
@@ -194,15 +196,17 @@ class Newton:
         flattest = here.grad_norm < state.best_norm / 2
         contraction = here.grad_norm / step.base.grad_norm
         remaining = step.length * jnp.fmin(1, contraction * work.preconditioner.condition)
-        still = (here.grad_norm == 0) | (step.is_exact & (remaining <= precision.step * here.size))
+        # A solution at zero has no size of its own, so the way there lends it a little.
+        size = jnp.maximum(here.size, precision.step * state.longest)
+        still = (here.grad_norm == 0) | (step.is_exact & (remaining <= precision.step * size))
         contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
         # An h known to be far above `tol` certifies nothing, so it can wait until y is solved.
-        waits = self.certifying & (norm(state.estimate.gradient) > 10 * self.demand.tol)
+        waits = self.certifying & (norm(state.estimate.gradient) > 10 * self.accuracy.tol)
         near = enabled & (still | (contracted & ~waits) | ~(lowest | flattest))
 
         estimate = state.estimate._replace(y=here.chart, lower_norm=here.grad_norm)
         found = _Round(estimate, work, _no_solve(lower.gradient), jnp.bool_(False))
-        found = when(near, lambda r: self._measure(r, solver, lower, state.cut, near), found)
+        found = when(near, lambda r: self._measure(r, solver, lower, state.forcing, near), found)
 
         sharper = found.estimate.error < estimate.error / 10
         strikes = jnp.where(lowest | flattest | sharper, 0, state.strikes + 1)
@@ -210,30 +214,32 @@ class Newton:
         last = strikes >= _MAX_STRIKES
         settled = found.settled & (still | ~self.certifying)
         h = found.estimate
-        wanted = self.demand.final | (h.bound <= self.demand.tol) | (norm(h.gradient) == 0)
+        wanted = self.accuracy.final | (h.bound <= self.accuracy.tol) | (norm(h.gradient) == 0)
         solved = near & (found.solve.flag == CGFlag.SOLVED)
         probing = self.certifying & wanted & solved & (settled | last)
 
         def probe(found: _Round) -> _Round:
-            solve, work = solver.probe(found.work, lower.gradient.size, probing)
+            solve, work = solver.probe(found.work, probing)
             return found._replace(solve=solve, work=work)
 
         found = when(probing, probe, found)
-        # A cut of the residual bounds the error only together with the condition number.
-        deep = self.quick | (state.cut <= 3 * self._tighten(state.cut, found.work))
+        # A forcing of the residual bounds the error only together with the condition number.
+        deep = self.loose | (state.forcing <= 3 * self._tighten(state.forcing, found.work))
         done = last | (settled & deep & (found.solve.flag == CGFlag.SOLVED))
 
         unsettled = near & (found.estimate.error < jnp.inf)
-        cut = self._tighten(jnp.where(unsettled, state.cut / 10, state.cut), found.work)
+        forcing = self._tighten(jnp.where(unsettled, state.forcing / 10, state.forcing), found.work)
         descending = enabled & ~done & (found.solve.flag != CGFlag.INDEFINITE)
 
         def newton(_: tuple[CGResult, Work]) -> tuple[CGResult, Work]:
-            return solver.solve(found.work, -lower.gradient, enabled=descending, rtol=cut)
+            return solver.solve(found.work, -lower.gradient, enabled=descending, rtol=forcing)
 
         escape = found.solve._replace(x=jnp.zeros_like(lower.gradient))
         solve, work = when(descending, newton, (escape, found.work))
         flag = jnp.where(found.solve.flag == CGFlag.SOLVED, solve.flag, found.solve.flag)
-        adrift = last & ~still & (flag == CGFlag.SOLVED)
+        # Steps that rounding keeps from shrinking are harmless if their gain is rounding too.
+        noisy = step.is_exact & (-step.forecast <= precision.eps * precision.noise(here.value))
+        adrift = last & ~still & ~noisy & (flag == CGFlag.SOLVED)
         lost = step.length > precision.step**0.5 * jnp.maximum(here.size, 1)
         status = first_status(
             (unbounded, state.estimate.status),
@@ -247,31 +253,32 @@ class Newton:
             step=DampedStep.towards(here, lower.gradient, solve),
             estimate=found.estimate._replace(probed=probing, status=status),
             work=work,
-            cut=cut,
+            forcing=forcing,
             best_value=jnp.minimum(here.value, state.best_value),
             best_norm=jnp.where(lowest | flattest, here.grad_norm, state.best_norm),
+            longest=jnp.maximum(state.longest, step.fraction * step.length),
             strikes=strikes,
             done=done | unbounded | (flag == CGFlag.NON_FINITE),
         )
 
     def _measure(
-        self, found: _Round, solver: HessianSolver, lower: Lower, cut: Array, enabled: Array
+        self, found: _Round, solver: HessianSolver, lower: Lower, forcing: Array, enabled: Array
     ) -> _Round:
         """Improve v, and compare the hypergradient that it gives with the last one."""
-        old, demand, precision = found.estimate, self.demand, self.precision
+        old, accuracy, precision = found.estimate, self.accuracy, self.precision
         upper = self.problem.upper(solver.y)
         v = solver.y.project(old.v)
         residual = solver.y.project(upper.gradient - lower.hessian(v))
         floor = precision.eps * norm(upper.gradient)
-        solve, work = solver.solve(found.work, residual, enabled=enabled, rtol=cut, atol=floor)
+        solve, work = solver.solve(found.work, residual, enabled=enabled, rtol=forcing, atol=floor)
         usable = solve.flag <= CGFlag.UNFINISHED
         v = jnp.where(usable, v + solve.x, 0)
 
         gradient = self.problem.hypergradient(upper, lower, v)
         value = upper.value - dot(v, lower.gradient)
         error, length = norm(gradient - old.gradient), norm(gradient)
-        steady = (error <= jnp.maximum(demand.relative * length, (demand.tol - length) / 2)) & (
-            jnp.abs(value - old.corrected) <= jnp.maximum(demand.value, precision.noise(value))
+        steady = (error <= jnp.maximum(accuracy.relative * length, (accuracy.tol - length) / 2)) & (
+            jnp.abs(value - old.corrected) <= jnp.maximum(accuracy.value, precision.noise(value))
         )
         finite = jnp.isfinite(value) & jnp.isfinite(length)
         return _Round(
@@ -286,14 +293,14 @@ class Newton:
             ),
             work.plus(upper_gradients=1, hessian_products=1, cross_products=1),
             solve._replace(flag=jnp.where(finite, solve.flag, CGFlag.NON_FINITE)),
-            steady | (self.quick & (value + precision.noise(value) >= demand.plausible)),
+            steady | (self.loose & (value + precision.noise(value) >= accuracy.plausible)),
         )
 
-    def _tighten(self, cut: Array, work: Work) -> Array:
+    def _tighten(self, forcing: Array, work: Work) -> Array:
         """A cut at least as deep as the condition number calls for."""
         condition = work.preconditioner.condition
-        needed = jnp.where(self.quick, 0.5 / jnp.sqrt(condition), 0.1 / condition)
-        return jnp.maximum(jnp.minimum(cut, needed), 4 * self.precision.eps)
+        needed = jnp.where(self.loose, 0.5 / jnp.sqrt(condition), 0.1 / condition)
+        return jnp.maximum(jnp.minimum(forcing, needed), 4 * self.precision.eps)
 
 
 def _no_solve(like: Array) -> CGResult:

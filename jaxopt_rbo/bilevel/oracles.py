@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo._jaxprs.staging import Staged, stage
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
-from jaxopt_rbo.descent.objective import Function
-from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.descent.autodiff import Function
+from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.batches import Sampled, averageable, seed_of
 from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision, no_gradient

@@ -12,9 +12,9 @@ from jaxopt_rbo.bilevel.direct_estimators import NewtonCG, Penalty, Unrolled, Ze
 from jaxopt_rbo.bilevel.estimator import Estimator
 from jaxopt_rbo.bilevel.linear_estimators import ConjugateGradient, Exact, GradientDescent, Neumann
 from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, Minimizing
+from jaxopt_rbo.descent.adapter import Resumable
 from jaxopt_rbo.descent.bridge import bare_rule
 from jaxopt_rbo.descent.flat_rule import module_of
-from jaxopt_rbo.descent.method import MonitoredMethod
 from jaxopt_rbo.descent.presets import adanorm
 from jaxopt_rbo.loop.inputs import as_count, as_setting, check_function
 
@@ -41,7 +41,7 @@ def descent(
             raise TypeError("Give either steps, or tol and max_steps.")
         tol, min_steps, max_steps = 0.0, steps, steps
     cap = None if max_steps is None else as_count(max_steps, "The number of steps", least=1)
-    if isinstance(method := module_of(rule), MonitoredMethod):
+    if isinstance(method := module_of(rule), Resumable):
         return Minimizing(method, _tolerance(tol), cap)
     return Descent(bare_rule(rule, "rule"), _tolerance(tol), as_count(min_steps, "min_steps"), cap)
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxopt_rbo.bilevel import parts
 from jaxopt_rbo.bilevel.assembly import Move, double_loop
 from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner
-from jaxopt_rbo.bilevel.quasi_newton import QuasiNewton
+from jaxopt_rbo.bilevel.quasi_newton import ImplicitLBFGS
 from jaxopt_rbo.bilevel.single_loop import AdaptiveSingleLoop
 from jaxopt_rbo.descent.rules import AdaNorm, as_transformation
 from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice, check_function
@@ -36,7 +36,7 @@ def implicit_lbfgs(
         memory_size = int(as_count(memory_size, "memory_size", least=1))
     if preconditioner is not None:
         check_function(preconditioner, "preconditioner", "preconditioner(x, y, r, *args)")
-    return as_transformation(QuasiNewton(memory_size, preconditioner))
+    return as_transformation(ImplicitLBFGS(memory_size, preconditioner))
 
 
 def adarhd(

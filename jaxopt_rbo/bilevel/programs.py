@@ -1,6 +1,5 @@
 """The compiled programs behind `rbo.solve` and `rbo.hypergradient`."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,15 +9,14 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
-from jaxopt_rbo.bilevel.hessian_solver import Work
-from jaxopt_rbo.bilevel.newton import CERTIFY, Demand, Estimate, Newton
+from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, Work
+from jaxopt_rbo.bilevel.newton import CERTIFY, Accuracy, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.implicit import run_frozen, without_derivatives
+from jaxopt_rbo.descent.solver import run
 from jaxopt_rbo.linalg.dense import norm
-from jaxopt_rbo.linalg.preconditioner import Preconditioner
-from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Solution
 from jaxopt_rbo.loop.status import Status, first_status
@@ -40,12 +38,10 @@ def run_solver(
     oracles = Oracles(problem, x0, y0, args, has_aux, batches, key)
     oracles.require_gradient()
 
-    def run() -> Solution:
-        memory = method.init((x0, y0)).memory
-        start = method.begin(oracles, *oracles.start, memory)
-        tick = functools.partial(method.tick, oracles, limits.as_type(oracles.dtype))
-        end, history = driver.run(tick, start, history_steps, limits.bar)
-        estimate, spent = end.estimate, end.report.status == Status.MAX_STEPS
+    def solve() -> Solution:
+        job = method.job(oracles, limits.tol)
+        end, history = run(*job, job.begin(limits.max_steps), history_steps, limits.bar)
+        estimate, spent = end.here.inner, end.status == Status.MAX_STEPS
         checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
         return Solution.of(end.report, end.x.point, history).replace(
             y=estimate.y.point,
@@ -57,7 +53,7 @@ def run_solver(
             aux=estimate.aux,
         )
 
-    return with_implicit_derivatives(oracles, *run_frozen(run, method.together), has_aux)
+    return with_implicit_derivatives(oracles, *run_frozen(solve, method.together), has_aux)
 
 
 @eqx.filter_jit
@@ -68,19 +64,19 @@ def exact_hypergradient(
     oracles = Oracles(problem, x, y0, args, has_aux, start_names=("x", "y0"))
     x, y = oracles.start
 
-    def run() -> tuple[PyTree, Array]:
+    def solve() -> tuple[PyTree, Array]:
         valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
         chart, v = oracles.x_chart(x), jnp.zeros(sum(leaf.size for leaf in y), oracles.dtype)
-        demand = Demand(CERTIFY, relative=oracles.precision.eps**0.6, max_passes=cap)
+        wanted = Accuracy(CERTIFY, relative=oracles.precision.eps**0.6, max_passes=cap)
         work = Work(Preconditioner.identity(v.size, v.dtype), Counts.zero())
-        newton = Newton(Slice(oracles, chart), demand)
+        newton = Newton(Slice(oracles, chart), wanted)
         estimate, _ = newton.run(Estimate.blank(oracles, x, y, v), work, valid)
         gradient = jnp.where(valid & estimate.ok, estimate.gradient, jnp.nan)
         status = first_status((valid, estimate.status), otherwise=Status.INVALID_START)
         return oracles.x_layout.tangent_tree(chart.tangent(gradient)), status
 
     return without_derivatives(
-        run,
+        solve,
         "rbo.hypergradient cannot be differentiated. For derivatives of F, write its lower level "
         "with rbo.minimize, whose solution has them to any order.",
         Together.NEVER,

@@ -1,7 +1,8 @@
 """What every bilevel solver shares: how it is run to the end, and its optax interface."""
 
 import abc
-from typing import Any, ClassVar, Protocol
+import functools
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,28 +11,31 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
-from jaxopt_rbo.bilevel.newton import Estimate
+from jaxopt_rbo.bilevel.hypergradient import Hypergradient
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches, as_level_batches
 from jaxopt_rbo.descent.implicit import without_derivatives
-from jaxopt_rbo.loop.driver import Limits
+from jaxopt_rbo.descent.solver import Solver, begin
+from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
-from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 from jaxopt_rbo.manifolds.packing import Leaves
 
 
-class Run(Protocol):
-    """A solver's state inside the driver."""
+class Job(NamedTuple):
+    """The three parts of a run."""
 
-    @property
-    def report(self) -> Report: ...
-    @property
-    def x(self) -> Chart: ...
-    @property
-    def estimate(self) -> Estimate: ...
+    solver: Solver
+    oracle: Hypergradient
+    termination: Termination
+
+    def begin(self, max_steps: Array | int) -> State:
+        (x, y), y_layout = self.oracle.oracles.start, self.oracle.oracles.y_layout
+        return begin(
+            self.solver, self.oracle, x, self.termination, max_steps, valid=y_layout.contains(y)
+        )
 
 
 class BilevelSolver(eqx.Module):
@@ -45,26 +49,22 @@ class BilevelSolver(eqx.Module):
         """The memory before any step, given the variables of the starts."""
 
     @abc.abstractmethod
-    def start(self, oracles: Oracles, x: Leaves, y: Leaves, memory: PyTree, report: Report) -> Run:
-        """The state from which the driver ticks."""
+    def job(self, oracles: Oracles, tol: Array | None) -> Job:
+        """How to run the method on this problem."""
 
     @abc.abstractmethod
-    def tick(self, oracles: Oracles, limits: Limits, run: Any) -> Any:
-        """Advance a run, and give it a final status once it has one."""
-
-    @abc.abstractmethod
-    def step(
-        self, oracles: Oracles, run: Any, steps: Array
+    def advance(
+        self, oracles: Oracles, saved: SolverState
     ) -> tuple[Leaves, Leaves, PyTree, Report]:
-        """One step from a fresh run, after `steps` others: the new x, y, memory and report."""
+        """One step of an optax loop: the new x, y and memory, and a report."""
 
-    def init(self, params: tuple[PyTree, PyTree]) -> SolverState:
+    def optax_init(self, params: tuple[PyTree, PyTree]) -> SolverState:
         x, y = eqx.filter(_as_pair(params), eqx.is_inexact_array)
         return SolverState.start(
             Counts.zero(), self.empty_memory(x, y), zero_coordinates(x, y).dtype
         )
 
-    def update(
+    def optax_update(
         self,
         updates: PyTree,
         state: SolverState,
@@ -86,13 +86,6 @@ class BilevelSolver(eqx.Module):
         moves, state = _update(self, state, x, y, problem, as_args(args), has_aux, sources, key)
         return list(moves) if isinstance(params, list) else moves, state
 
-    def begin(self, oracles: Oracles, x: Leaves, y: Leaves, memory: PyTree) -> Run:
-        """`start`, with a status that says whether the points are on their manifolds."""
-        valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
-        status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
-        report = Report.start(status, Counts.zero(), oracles.blank_aux(), oracles.dtype)
-        return self.start(oracles, x, y, memory, report)
-
 
 @eqx.filter_jit
 def _update(
@@ -107,12 +100,7 @@ def _update(
     key: Array | None,
 ) -> tuple[tuple[PyTree, PyTree], SolverState]:
     oracles = Oracles(problem, x, y, args, has_aux, batches, key, start_names=("x", "y"))
-
-    def step() -> tuple[Leaves, Leaves, PyTree, Report]:
-        return solver.step(
-            oracles, solver.begin(oracles, *oracles.start, state.memory), state.steps
-        )
-
+    step = functools.partial(solver.advance, oracles, state)
     advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
     *new, memory, report = without_derivatives(step, advice, solver.together)
     dx, dy = jax.tree.map(jnp.subtract, tuple(new), oracles.start)

@@ -15,9 +15,9 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.blackbox.arguments import as_scales
 from jaxopt_rbo.blackbox.space import Space
-from jaxopt_rbo.descent.interface import SelfEvaluating
+from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.objective import Objective
-from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.linalg.keys import as_key
@@ -137,7 +137,7 @@ class Strategy(SelfEvaluating):
         best = jnp.full_like(space.scale, jnp.inf) if best is None else best
         return View(space, space.layout.chart(space.layout.pack(params)), best, jnp.int32(ENDLESS))
 
-    def init(self, params: PyTree) -> SolverState:
+    def optax_init(self, params: PyTree) -> SolverState:
         view = self._view(self.checked(params))
         memory = seed_from(as_key(self.key)), self.begin(view)
         return SolverState.start(SearchCounts.zero(), memory, view.dtype)

@@ -11,8 +11,8 @@ import optax
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.flat_rule import ask_rule, module_of
-from jaxopt_rbo.descent.interface import SelfEvaluating
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.inputs import require_floats

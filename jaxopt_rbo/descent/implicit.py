@@ -17,8 +17,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together, run_lanes
-from jaxopt_rbo.descent.objective import linearize
+from jaxopt_rbo.descent.autodiff import linearize, value_and_gradient
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
+from jaxopt_rbo.linalg.curvature import Curvature, Hessian
 from jaxopt_rbo.linalg.dense import dot, noise
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
@@ -50,14 +51,22 @@ def _minimiser_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Leav
     x = minimiser(data, found, fn=fn)
     chart = Chart.at(found.manifolds, x, jnp.result_type(*x))
     _, hessian = linearize(lambda x: (fn(data, x), None), chart)
-    shift = _along(lambda data: jax.grad(fn, 1)(data, x), data, tangents[0])
+
+    def gradient(data: PyTree) -> Leaves:
+        return value_and_gradient(lambda x: (fn(data, x), None), x)[1]
+
+    shift = _along(gradient, data, tangents[0])
 
     def operator(m: Array) -> Array:
         # The identity on the null space of the projection, which turns as the point moves.
         tangential = chart.project(m)
         return chart.project(hessian(tangential)) + (m - tangential)
 
-    solve = functools.partial(_solve, hessian, chart.project, found)
+    def build() -> Curvature:
+        products = Hessian.of(hessian, chart.project, chart.dtype)
+        return Curvature.identity(sum(leaf.size for leaf in x), chart.dtype).rebuilt(products)[0]
+
+    solve = functools.partial(_solve, hessian, chart.project, run_frozen(build)[0], found)
     step = jax.lax.custom_linear_solve(operator, -chart.gradient(shift), solve, symmetric=True)
     return x, chart.tangent(chart.project(step))
 
@@ -165,12 +174,14 @@ def _unless(trusted: Array, tangent: Array, keep: int) -> Array:
     return jax.lax.custom_linear_solve(lambda b: b, tangent, solve, symmetric=True)
 
 
-def _solve(hessian: Operator, project: Operator, found: Found, _: Any, b: Array) -> Array:
+def _solve(
+    hessian: Operator, project: Operator, model: Curvature, found: Found, _: Any, b: Array
+) -> Array:
     eps = float(jnp.finfo(b.dtype).eps)
     cap = jnp.where(found.trusted, min(50 * b.size + 100, 50_000), 0)
-    solve = functools.partial(cg, hessian, max_steps=cap, project=project)
-    result = solve(b, rtol=eps**0.75, verify=eps ** (1 / 3))
+    solve = functools.partial(cg, hessian, max_steps=cap, project=project, precondition=model.apply)
+    result = solve(b, rtol=eps**0.75, verify=eps ** (1 / 3), units=model.units())
     ok = found.trusted & (result.flag == CGFlag.SOLVED)
     if not found.is_strict:
-        ok &= probe(solve, b.size, b.dtype).flag == CGFlag.SOLVED
+        ok &= probe(solve, model.units()).flag == CGFlag.SOLVED
     return jnp.where(ok, result.x + (b - project(b)), jnp.where(jnp.all(b == 0), 0, jnp.nan))

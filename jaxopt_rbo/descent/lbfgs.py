@@ -40,8 +40,9 @@ class Pairs(NamedTuple):
     def push(self, step: Array, change: Array, wanted: Array) -> "Pairs":
         """Add a pair, if it is wanted and shows positive curvature."""
         length = norm(change)
-        along = dot(step, divide(change, length))
-        keep = wanted & (along > jnp.sqrt(jnp.finfo(step.dtype).eps) * norm(step))
+        unit = divide(change, length)
+        along, terms = dot(step, unit), dot(jnp.abs(step), jnp.abs(unit))
+        keep = wanted & (along > jnp.sqrt(jnp.finfo(step.dtype).eps) * terms)
         root = jnp.sqrt(along) * jnp.sqrt(length)
         slot = self.pushed % len(self.steps)
 
@@ -70,12 +71,6 @@ class Pairs(NamedTuple):
         return self._replace(
             weights=jnp.where(wanted, 0, self.weights), pushed=jnp.where(wanted, 0, self.pushed)
         )
-
-    def unexplored(self, gradient: Array) -> Array:
-        """The part of the direction that rests on guessed curvature; conjugate to the pairs."""
-        rest = gradient - matmul(matmul(self.weights, matmul(self.steps, gradient)), self.changes)
-        rest = divide(rest, norm(rest))
-        return matmul(matmul(matmul(self.changes, rest), self.weights), self.steps) - rest
 
     def direction(self, gradient: Array, length: Array) -> Array:
         """The quasi-Newton direction; with no curvature known, `length` down the gradient."""

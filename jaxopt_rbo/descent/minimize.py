@@ -1,6 +1,5 @@
 """Running a single-level method to the end, and making its result differentiable."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +17,11 @@ from jaxopt_rbo.descent.implicit import (
     minimum,
     run_frozen,
 )
-from jaxopt_rbo.descent.method import Method
 from jaxopt_rbo.descent.objective import Objective
-from jaxopt_rbo.loop import driver
+from jaxopt_rbo.descent.solver import Solver, begin, run, unroll
+from jaxopt_rbo.descent.step_rule import OnAllBatches
+from jaxopt_rbo.descent.termination import Termination
+from jaxopt_rbo.descent.verdict import termination_for
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
@@ -28,43 +29,50 @@ from jaxopt_rbo.loop.tracing import no_gradient
 
 
 @eqx.filter_jit
-def run_method(
+def run_minimize(
     fn: Callable[..., Any],
     x0: PyTree,
     args: tuple[Any, ...],
     manifold: PyTree,
     batches: Batches | None,
-    method: Method,
+    solver: Solver,
+    termination: Termination | None,
     limits: Limits,
     has_aux: bool,
     history_steps: int | None,
     unrolled_steps: int | None,
 ) -> Solution:
     objective = Objective(fn, x0, manifold, args, has_aux, batches)
-    if method.needs_gradient and not objective.has_gradient:
+    if solver.needs_gradient and not objective.has_gradient:
         raise no_gradient("fn", "x")
-    limits = limits.as_type(objective.dtype)
+    if termination is None and solver.takes_batches and batches is not None:
+        termination = OnAllBatches(-1.0 if limits.tol is None else limits.tol)
+    rule = termination_for(limits.tol) if termination is None else termination
 
-    def run() -> Solution:
-        start = method.begin(objective, objective.start)
-        tick = functools.partial(method.tick, objective, limits)
+    def solve() -> Solution:
+        job = (
+            solver,
+            objective,
+            rule,
+            begin(solver, objective, objective.start, rule, limits.max_steps),
+        )
         if unrolled_steps is None:
-            end, history = driver.run(tick, start, history_steps, limits.bar)
+            end, history = run(*job, history_steps, limits.bar)
         else:
-            end, history = driver.unroll(tick, start, unrolled_steps, history_steps is not None)
+            end, history = unroll(*job, unrolled_steps, history_steps is not None)
         return Solution.of(end.report, end.x.point, history)
 
     if unrolled_steps is None:
-        solution = _with_implicit_derivatives(objective, run, has_aux, method.together)
+        solution = _with_implicit_derivatives(objective, solve, has_aux, solver.together)
     else:
-        solution = run()
+        solution = solve()
     return solution.replace(x=objective.layout.rebuild(solution.x))
 
 
 def _with_implicit_derivatives(
-    objective: Objective, run: Callable[[], Solution], has_aux: bool, together: Together
+    objective: Objective, solve: Callable[[], Solution], has_aux: bool, together: Together
 ) -> Solution:
-    solution, sources = run_frozen(run, together)
+    solution, sources = run_frozen(solve, together)
     x, value, aux, trusted = solution.x, solution.value, solution.aux, solution.converged
     solution = independent(solution, sources, jnp.bool_(False))
     if (whole := objective.whole) is None:

@@ -1,54 +1,73 @@
-"""An objective's value, gradient and Hessian products, in chart coordinates."""
+"""The oracle of a plain objective."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo._jaxprs.staging import Staged, stage
-from jaxopt_rbo.descent.stopping import Precision
-from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.descent.autodiff import Function, evaluate, second_order
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.precision import Precision
+from jaxopt_rbo.descent.state import Evaluation, State
+from jaxopt_rbo.linalg.curvature import Hessian
 from jaxopt_rbo.loop.batches import Batches, Stacked, averageable
 from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
 
-Function = Callable[[Leaves], tuple[Array, PyTree]]
+
+class Smooth(Oracle):
+    """A function of a point's packs, which has been checked and traced already."""
+
+    batches: Batches | None = None
+
+    def __init__(
+        self,
+        function: Function,
+        layout: Layout,
+        dtype: jnp.dtype,
+        precision: Precision,
+        blank_aux: PyTree = None,
+    ) -> None:
+        self.layout, self.dtype, self.precision = layout, dtype, precision
+        self.function, self.blank_aux = function, blank_aux
+
+    def chart(self, x: Leaves) -> Chart:
+        return self.layout.chart(x, self.dtype)
+
+    def at_step(self, step: Array) -> Function:
+        """The function that a stochastic rule sees at this step."""
+        return self.function
+
+    def blank(self, x: Chart) -> Evaluation:
+        unknown = jnp.full((), jnp.nan, self.dtype)
+        return Evaluation(unknown, self.blank_aux, jnp.zeros_like(x.extent()))
+
+    def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
+        x = state.x.moved_to(state.x.move(step))
+        return x, evaluate(self.function, x), state._replace(counts=state.counts.plus(gradients=1))
+
+    def hessian(self, state: State, magnitudes: Array, by_differences: Array) -> Hessian:
+        differences = super().hessian(state, magnitudes, by_differences)
+        if (linearized := second_order(self.function, state.x)) is None:
+            return differences
+
+        def exact(m: Array) -> tuple[Array, PyTree]:
+            return linearized[1](m), self.no_calls().plus(hessian_products=1)
+
+        def product(m: Array) -> tuple[Array, PyTree]:
+            return jax.lax.cond(by_differences, differences.product, exact, m)
+
+        error = jnp.where(by_differences, differences.error, self.precision.eps)
+        return differences._replace(product=product, error=error.astype(self.dtype), batches=True)
 
 
-class Evaluation(NamedTuple):
-    value: Array
-    aux: PyTree
-    gradient: Array
-
-
-def evaluate(fn: Function, x: Chart) -> Evaluation:
-    (value, aux), euclidean = with_quick_products(jax.value_and_grad(fn, has_aux=True), x.point)
-    return Evaluation(value, aux, x.gradient(euclidean))
-
-
-def linearize(fn: Function, x: Chart) -> tuple[Evaluation, Operator]:
-    """The evaluation, and Hessian products whose results still need projecting."""
-
-    def gradient(point: Leaves) -> tuple[Leaves, tuple[Array, PyTree]]:
-        output, euclidean = jax.value_and_grad(fn, has_aux=True)(point)
-        return euclidean, output
-
-    # Pulling back the gradient also works through a `custom_vjp`.
-    euclidean, pull, output = with_quick_products(
-        lambda point: jax.vjp(gradient, point, has_aux=True), x.point
-    )
-    value, aux = output
-    hessian = x.hessian(euclidean, lambda u: with_quick_products(lambda u: pull(u)[0], u))
-    return Evaluation(value, aux, x.gradient(euclidean)), hessian
-
-
-class Objective:
+class Objective(Smooth):
     """A function bound to its arguments and to the shapes of its variables.
 
     Attributes:
@@ -70,16 +89,16 @@ class Objective:
         packed: bool = True,
     ) -> None:
         check_signature(fn, name, ("x",) if batches is None else ("x", "batch"), len(args))
-        self.layout, self.batches = Layout.of(x, manifold, start_name, packed), batches
-        self.start = x = self.layout.pack(x)
-        self.args, self.dtype = args, jnp.result_type(*x)
+        layout, self.batches = Layout.of(x, manifold, start_name, packed), batches
+        self.start = x = layout.pack(x)
+        self.args, dtype = args, jnp.result_type(*x)
         dtypes = [leaf.dtype for leaf in x]
 
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
-            value, aux = call_objective(fn, (self.layout.rebuild(x), *batch, *args), name, has_aux)
+            value, aux = call_objective(fn, (layout.rebuild(x), *batch, *args), name, has_aux)
             dtypes.append(value.dtype)
             aux = averageable(aux) if isinstance(batches, Stacked) else aux
-            return value.astype(self.dtype), aux
+            return value.astype(dtype), aux
 
         self.whole: Staged | None = None
         self.part: Staged | None = None
@@ -90,15 +109,13 @@ class Objective:
                 self.part = stage(lambda t, x: call(x, batches.at(t[0])), [jnp.int32(0)], x)
             if isinstance(batches, Stacked):
                 self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
-        self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
+        precision = Precision.of(min(dtypes, key=lambda kind: kind.itemsize))
+        super().__init__(self.__call__, layout, dtype, precision, self._staged.zeros()[1])
 
     @property
     def batch_count(self) -> int:
         """The calls of the user's function in one of `whole`."""
         return self.batches.count if isinstance(self.batches, Stacked) else 1
-
-    def chart(self, x: Leaves) -> Chart:
-        return self.layout.chart(x, self.dtype)
 
     def __call__(self, x: Leaves) -> tuple[Array, PyTree]:
         assert self.whole is not None
@@ -111,9 +128,6 @@ class Objective:
         batch = part.features(part.data, [step])
         return lambda x: part.finish(part.data, batch, x)
 
-    def blank_aux(self) -> PyTree:
-        return self._staged.zeros()[1]
-
     @property
     def has_gradient(self) -> bool:
         return self._staged.has_gradient[1]
@@ -123,25 +137,3 @@ class Objective:
         staged = self.part or self.whole
         assert staged is not None
         return staged
-
-
-class Traced(Objective):
-    """A function of a point's leaves that has been checked and traced already."""
-
-    def __init__(
-        self,
-        function: Function,
-        layout: Layout,
-        dtype: jnp.dtype,
-        precision: Precision,
-        blank_aux: PyTree = None,
-    ) -> None:
-        self.layout, self.dtype, self.precision = layout, dtype, precision
-        self.whole = self.part = self.batches = None
-        self._function, self._blank_aux = function, blank_aux
-
-    def __call__(self, x: Leaves) -> tuple[Array, PyTree]:
-        return self._function(x)
-
-    def blank_aux(self) -> PyTree:
-        return self._blank_aux

@@ -7,11 +7,20 @@ The first five evaluate the objective themselves. In a loop of your own, call
 import optax
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.descent import headings
+from jaxopt_rbo.descent import directions
+from jaxopt_rbo.descent.adapter import Resumable
+from jaxopt_rbo.descent.line_search import Wolfe
+from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.rules import AdaNorm, DistanceOverGradients, as_transformation
-from jaxopt_rbo.descent.searching import Searching
 from jaxopt_rbo.descent.trust_region import TrustRegion
 from jaxopt_rbo.loop.inputs import as_count, as_setting
+
+
+def as_optax(solver: LineSearchMethod) -> optax.GradientTransformationExtraArgs:
+    """A line-search method as an optax transformation, to use as `rbo.lbfgs()` is used."""
+    if not isinstance(solver, Resumable):
+        raise TypeError(f"solver must be an rbo.core.LineSearchMethod; got {solver!r}.")
+    return as_transformation(solver)
 
 
 def lbfgs(*, memory_size: int | None = None) -> optax.GradientTransformationExtraArgs:
@@ -23,12 +32,13 @@ def lbfgs(*, memory_size: int | None = None) -> optax.GradientTransformationExtr
     """
     if memory_size is not None:
         memory_size = int(as_count(memory_size, "memory_size", least=1))
-    return as_transformation(Searching(headings.QuasiNewton(memory_size)))
+    return as_transformation(LineSearchMethod(directions.LBFGS(memory_size)))
 
 
 def conjugate_gradient() -> optax.GradientTransformationExtraArgs:
     """Nonlinear conjugate gradients, by Hestenes and Stiefel's rule, with a strong Wolfe search."""
-    return as_transformation(Searching(headings.Conjugate()))
+    search = Wolfe(c2=0.1, strong=True)
+    return as_transformation(LineSearchMethod(directions.HestenesStiefel(), search))
 
 
 def barzilai_borwein() -> optax.GradientTransformationExtraArgs:
@@ -37,12 +47,12 @@ def barzilai_borwein() -> optax.GradientTransformationExtraArgs:
     Here s is the last step and y the change of gradient over it. A step need only improve on the
     worst of the last ten values.
     """
-    return as_transformation(Searching(headings.BarzilaiBorwein()))
+    return as_transformation(LineSearchMethod(directions.BarzilaiBorwein()))
 
 
 def gradient_descent() -> optax.GradientTransformationExtraArgs:
     """Steepest descent with a weak Wolfe search, which starts from the last curvature seen."""
-    return as_transformation(Searching(headings.Steepest()))
+    return as_transformation(LineSearchMethod(directions.SteepestDescent()))
 
 
 def trust_region() -> optax.GradientTransformationExtraArgs:

@@ -16,7 +16,9 @@ from jaxopt_rbo.manifolds.layout import variables_of
 
 def as_transformation(rule: Any) -> optax.GradientTransformationExtraArgs:
     """A module's bound methods are pytrees, so a new setting neither recompiles nor stops vmap."""
-    return optax.GradientTransformationExtraArgs(_Bound(rule, "init"), _Bound(rule, "update"))
+    # A solver's own `init` belongs to the protocol of `rbo.core`.
+    names = ("optax_init", "optax_update") if hasattr(rule, "optax_init") else ("init", "update")
+    return optax.GradientTransformationExtraArgs(*(_Bound(rule, name) for name in names))
 
 
 class _Bound(eqx.Module):

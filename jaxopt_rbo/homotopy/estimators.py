@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rbo.descent.objective import Function, evaluate
+from jaxopt_rbo.descent.autodiff import Function, evaluate
 from jaxopt_rbo.linalg.dense import divide, matmul
 from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.manifolds.chart import Chart

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.interface import SelfEvaluating
-from jaxopt_rbo.descent.method import Run
-from jaxopt_rbo.descent.objective import Evaluation, Function, Objective
-from jaxopt_rbo.descent.stepping import StepMethod
+from jaxopt_rbo.descent.adapter import SelfEvaluating
+from jaxopt_rbo.descent.autodiff import Function, evaluate
+from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.descent.state import Evaluation, State
+from jaxopt_rbo.descent.step_rule import Plan, StepRule
 from jaxopt_rbo.homotopy import estimators
 from jaxopt_rbo.homotopy.schedules import USUAL_DECAY, Continuation, Stage
 from jaxopt_rbo.homotopy.smoothing import closed_form
 from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
-from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -34,7 +34,7 @@ class _Memory(NamedTuple):
     kept: tuple[Leaves, Evaluation] | None = None
 
 
-class Homotopy(StepMethod, SelfEvaluating):
+class Homotopy(StepRule, SelfEvaluating):
     """See `slgh`."""
 
     continuation: Continuation
@@ -51,9 +51,9 @@ class Homotopy(StepMethod, SelfEvaluating):
     def _first_stage(self, layout: Layout, x: Chart) -> Stage:
         return self.continuation.start(layout, x, self.scale.astype(x.dtype))
 
-    def first_memory(self, objective: Objective, x: Chart) -> _Memory:
+    def init(self, objective: Objective, x: Chart) -> _Memory:
         unknown = jnp.full((), jnp.inf, x.dtype)
-        none = x.point, Evaluation(unknown, objective.blank_aux(), unknown + x.extent())
+        none = x.point, Evaluation(unknown, objective.blank_aux, unknown + x.extent())
         return _Memory(
             self._first_stage(objective.layout, x), None if self.keep == "last" else none
         )
@@ -75,43 +75,44 @@ class Homotopy(StepMethod, SelfEvaluating):
         defaults = jnp.zeros(()), jnp.asarray(USUAL_DECAY)
         return *self.continuation.step(stage, objective.layout, x, found, *defaults), found
 
-    def plan(
-        self, objective: Objective, fn: Function, x: Chart, here: Evaluation, memory: _Memory
-    ) -> tuple[Array, _Memory, int]:
-        step, stage, _ = self._step(objective, fn, x, memory.stage)
+    def plan(self, oracle: Objective, state: State, x: Chart) -> Plan:
+        fn, memory = oracle.at_step(state.steps + 1), state.memory
+        here, (step, stage, _) = evaluate(fn, x), self._step(oracle, fn, x, memory.stage)
         if (kept := memory.kept) is not None:
             new, old = (
                 e.value if self.keep == "value" else norm(e.gradient) for e in (here, kept[1])
             )
             kept = select(new <= old, (x.point, here), kept)
-        return step, _Memory(stage, kept), self._gradients
-
-    def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
-        t, floor = run.memory.stage.t, self.continuation.floor
-        cold = _COLD * self.scale.astype(t.dtype)
-        hot = t > jnp.maximum(cold, 0 if floor is None else floor.astype(t.dtype))
-        progress = select(hot, run.progress.forget_records(), run.progress)
-        run = super().tick(objective, limits, run._replace(progress=progress))
-        report = run.report
-        early = hot & (report.status == Status.CONVERGED) & (report.steps < limits.max_steps)
-        status = first_status((early, Status.RUNNING), otherwise=report.status)
-        run = run._replace(report=report._replace(status=status))
-        return run if run.memory.kept is None else self._with_kept(objective, run)
-
-    def _with_kept(self, objective: Objective, run: Run) -> Run:
-        """A run that has ended, moved to the best of its iterates."""
-        (point, there), report = run.memory.kept, run.report
-        converged = report.status == Status.CONVERGED
-        # A certificate is worth more than a last digit of the value.
-        as_good = there.value >= report.value - objective.precision.step * jnp.abs(report.value)
-        stays = report.running | (converged & (as_good | (self.keep == "gradient")))
-        status = first_status((converged, Status.STALLED), otherwise=report.status)
-        moved = Report(
-            report.steps, status, there.value, norm(there.gradient), report.counts, there.aux
+        return Plan(
+            here, step, _Memory(stage, kept), state.counts.plus(gradients=1 + self._gradients)
         )
-        return select(stays, run, run._replace(report=moved, x=run.x.moved_to(point)))
 
-    def init(self, params: PyTree) -> SolverState:
+    def _is_hot(self, state: State) -> Array:
+        t, floor = state.memory.stage.t, self.continuation.floor
+        cold = _COLD * self.scale.astype(t.dtype)
+        return t > jnp.maximum(cold, 0 if floor is None else floor.astype(t.dtype))
+
+    def may_stop(self, state: State) -> Array:
+        return ~self._is_hot(state) | (state.steps >= state.max_steps)
+
+    def step(self, oracle: Objective, state: State) -> State:
+        progress = select(self._is_hot(state), state.progress.forget_records(), state.progress)
+        return super().step(oracle, state._replace(progress=progress))
+
+    def finish(self, oracle: Objective, state: State) -> State:
+        """Move to the best of the iterates, if one is kept."""
+        if state.memory.kept is None:
+            return state
+        (point, there), converged = state.memory.kept, state.status == Status.CONVERGED
+        # A certificate is worth more than a last digit of the value.
+        as_good = there.value >= state.value - oracle.precision.step * jnp.abs(state.value)
+        stays = (state.steps < 0) | (converged & (as_good | (self.keep == "gradient")))
+        status = first_status((converged, Status.STALLED), otherwise=state.status)
+        return select(
+            stays, state, state.at(state.x.moved_to(point), there)._replace(status=status)
+        )
+
+    def optax_init(self, params: PyTree) -> SolverState:
         x = self.checked(params)
         layout = Layout.of(x, self.manifold, "params")
         chart = layout.chart(variables_of(x))

@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 
@@ -42,6 +43,8 @@ class CGResult(NamedTuple):
     """An estimate, mostly from below, of the condition number of the preconditioned operator."""
     gain: Array | None = None
     """With a radius: `<b, x> - <x, operator(x)> / 2`."""
+    calls: PyTree = None
+    """The sum of the calls that the operator reported, if it did."""
 
 
 class _State(NamedTuple):
@@ -55,10 +58,11 @@ class _State(NamedTuple):
     steps: Array
     flag: Array
     gain: Array | None
+    calls: PyTree
 
 
 def cg(
-    operator: Operator,
+    operator: Callable[[Array], Any],
     b: Array,
     *,
     rtol: ArrayLike,
@@ -68,6 +72,8 @@ def cg(
     precondition: Operator | None = None,
     verify: ArrayLike | None = None,
     radius: ArrayLike | None = None,
+    units: Array | None = None,
+    calls: PyTree = None,
 ) -> CGResult:
     """Solve `operator(x) = b` from zero, for a symmetric positive-definite operator.
 
@@ -82,20 +88,29 @@ def cg(
         verify: if given, recompute the residual and flag one above `verify * |b|` as SINGULAR.
         radius: if given, truncate as Steihaug does. A step that would leave this ball, or that has
             no positive curvature, ends on its surface, and that counts as SOLVED.
+        units: the unit of each unknown. Residuals are multiplied by these before they are measured.
+        calls: if given, the operator returns its product and a pytree of counts to add to these.
     """
     project = project or (lambda r: r)
     eps = float(jnp.finfo(b.dtype).eps)
 
+    def weighed(residual: Array) -> Array:
+        return residual if units is None else units * residual
+
+    def multiply(vector: Array, calls: PyTree) -> tuple[Array, PyTree]:
+        product, more = (operator(vector), None) if calls is None else operator(vector)
+        return product, jax.tree.map(jnp.add, calls, more)
+
     def measure(residual: Array) -> tuple[Array, Array, Array]:
-        squared = dot(residual, residual)
-        if precondition is None:
+        squared = dot(weighed(residual), weighed(residual))
+        if precondition is None and units is None:
             return residual, squared, squared
-        z = project(precondition(residual))
+        z = residual if precondition is None else project(precondition(residual))
         return z, squared, dot(residual, z)
 
     # A unit right-hand side keeps the products below in range at any scale.
     b = project(b)
-    scale = norm(b)
+    scale = norm(weighed(b))
     b = divide(b, scale)
     z, squared, first = measure(b)
     relative = jnp.maximum(jnp.asarray(rtol, b.dtype), eps) ** 2
@@ -108,7 +123,7 @@ def cg(
 
     def step(state: _State) -> _State:
         _, rz, length = state.scalars
-        product = operator(state.direction)
+        product, calls = multiply(state.direction, state.calls)
         curvature = dot(state.direction, product)
         quotient = curvature / length
         least, greatest = state.curvatures
@@ -136,6 +151,7 @@ def cg(
             state.steps + 1,
             flag.astype(jnp.int32),
             gain,
+            calls,
         )
 
     end = jax.lax.while_loop(
@@ -150,11 +166,13 @@ def cg(
             jnp.int32(0),
             judge(squared, first),
             None if radius is None else jnp.zeros((), b.dtype),
+            calls,
         ),
     )
-    flag, residual, products = end.flag, jnp.sqrt(end.scalars[0]), end.steps
+    flag, residual, products, calls = end.flag, jnp.sqrt(end.scalars[0]), end.steps, end.calls
     if verify is not None:
-        residual, products = norm(project(b - operator(end.x))), products + 1
+        product, calls = multiply(end.x, calls)
+        residual, products = norm(weighed(project(b - product))), products + 1
         flag = jnp.where((flag == CGFlag.SOLVED) & ~(residual <= verify), CGFlag.SINGULAR, flag)
     least, greatest = end.curvatures
     # Rayleigh quotients show a few outlying eigenvalues; a slow rate shows a wide, dense spectrum.
@@ -163,17 +181,22 @@ def cg(
     condition = jnp.fmax(jnp.fmax(divide(greatest, least), by_rate), 1)
     x, residual = scale * end.x, scale * residual
     gain = None if end.gain is None else scale * (scale * end.gain)
-    return CGResult(x, flag, residual, products, end.direction, least, condition, gain)
+    return CGResult(x, flag, residual, products, end.direction, least, condition, gain, calls)
 
 
-def probe(solve: Callable[..., Result], size: int, dtype: DTypeLike) -> Result:
+def probe(solve: Callable[..., Result], units: Array) -> Result:
     """Solve for a random right-hand side, which meets every bad direction of the operator.
 
     CG cannot reduce the residual along a direction without positive curvature, and a random
     vector has a share of about `size ** -0.5` there. Asking for a hundredth of that forces CG
     to find such a direction 99 times in 100.
     """
-    return solve(noise(size, dtype), rtol=min(1e-3, 0.01 / size**0.5), verify=3e-3)
+    b = noise(units.size, units.dtype) / units
+    return solve(b, rtol=probe_tolerance(units.size), verify=3e-3, units=units)
+
+
+def probe_tolerance(size: int) -> float:
+    return min(1e-3, 0.01 / size**0.5)
 
 
 def _way_to_surface(x: Array, direction: Array, radius: Array) -> Array:

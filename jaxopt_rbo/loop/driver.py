@@ -37,63 +37,80 @@ State = TypeVar("State", bound=Reporting)
 
 
 def run(
-    tick: Callable[[State], State],
+    step: Callable[[State], State],
     state: State,
     history_steps: int | None = None,
     bar: Array | None = None,
+    review: Callable[[State], State] | None = None,
+    moves: int | None = None,
 ) -> tuple[State, History | None]:
-    """Tick until the state's status is no longer RUNNING.
+    """Repeat `step` until the state's status is no longer RUNNING.
 
-    A tick need not be a step: it may be a rejected trial, or a certificate. With `history_steps`,
-    the solver's cap on steps, a `scan` records the report after each step. With `bar`, a progress
-    bar of that length shows the steps.
+    Args:
+        step: one evaluation. It need not be a move: it may be a rejected trial, or a certificate.
+        state: the start.
+        history_steps: the cap on moves, if a `scan` is to record the report after each.
+        bar: the length of a progress bar, if there is to be one.
+        review: a second look at a run that has stopped, which may set it running again. It has a
+            loop of its own, so that the lanes of a `vmap` take theirs together.
+        moves: leave the run, still RUNNING, once it has made this many.
     """
     if bar is not None:
-        tick = functools.partial(_announced, tick, bar)
-    if history_steps is None:
-        return jax.lax.while_loop(lambda s: s.report.running, tick, state), None
+        step = functools.partial(_announced, step, bar)
 
-    def record(state: State, step: Array) -> tuple[State, History]:
-        state = run_to_step(tick, state, step)
+    def advance(state: State, moves: Array | int | None) -> State:
+        def unfinished(state: State) -> Array:
+            return state.report.running & (moves is None or state.report.steps < moves)
+
+        def stretch(state: State) -> State:
+            return jax.lax.while_loop(unfinished, step, state)
+
+        if review is None:
+            return stretch(state)
+        return jax.lax.while_loop(unfinished, lambda state: review(stretch(state)), state)
+
+    def record(state: State, moves: Array) -> tuple[State, History]:
+        state = advance(state, moves)
         return state, _row(state.report)
 
-    # The extra round never reaches its step, so it runs until the solver gives its verdict.
-    state, rows = jax.lax.scan(record, state, jnp.arange(history_steps + 2, dtype=jnp.int32))
-    return state, jax.tree.map(lambda column: column[:-1], rows)
+    if history_steps is None:
+        state, history = advance(state, moves), None
+    else:
+        # The extra round never reaches its move, so it runs until there is a final status.
+        state, rows = jax.lax.scan(record, state, jnp.arange(history_steps + 2, dtype=jnp.int32))
+        history = jax.tree.map(lambda column: column[:-1], rows)
+    if bar is not None:
+        announce(None, state.report, bar)
+    return state, history
 
 
 def unroll(
-    tick: Callable[[State], State], state: State, steps: int, history: bool
+    step: Callable[[State], State], state: State, steps: int, history: bool
 ) -> tuple[State, History | None]:
-    """`run` for a solver whose every tick is a step, in a form that reverse mode can go through.
+    """`run` for a solver that moves at every step, in a form that reverse mode can go through.
 
     Checkpoints at two levels hold about `2 sqrt(steps)` states, for two more forward passes.
     """
     length = math.isqrt(steps) + 1
 
     @jax.checkpoint
-    def step(state: State, _: None) -> tuple[State, History | None]:
-        state = jax.lax.cond(state.report.running, tick, lambda state: state, state)
+    def record(state: State, _: None) -> tuple[State, History | None]:
+        state = jax.lax.cond(state.report.running, step, lambda state: state, state)
         return state, _row(state.report) if history else None
 
     @jax.checkpoint
     def stretch(state: State, _: None) -> tuple[State, History | None]:
-        return jax.lax.scan(step, state, length=length)
+        return jax.lax.scan(record, state, length=length)
 
     state, rows = jax.lax.scan(stretch, state, length=steps // length + 1)
     return state, jax.tree.map(lambda column: jnp.concatenate(column)[: steps + 1], rows)
 
 
-def _announced(tick: Callable[[State], State], bar: Array, state: State) -> State:
-    new = tick(state)
+def _announced(step: Callable[[State], State], bar: Array, state: State) -> State:
+    new = step(state)
     announce(state.report, new.report, bar)
     return new
 
 
 def _row(report: Report) -> History:
     return History(report.value, report.grad_norm, report.counts, report.aux)
-
-
-def run_to_step(tick: Callable[[State], State], state: State, step: Array | int) -> State:
-    """Tick until the state has made this many steps, or has stopped."""
-    return jax.lax.while_loop(lambda s: s.report.running & (s.report.steps < step), tick, state)

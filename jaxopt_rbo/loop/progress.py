@@ -1,5 +1,6 @@
 """Progress bars, driven from inside a compiled loop."""
 
+import functools
 from typing import Any
 
 import jax
@@ -20,16 +21,17 @@ def open_bar(total: int, unit: str, done: int = 0) -> Any:
     return tqdm(total=total, unit=unit, initial=int(done), smoothing=0.1)
 
 
-def announce(old: Report, new: Report, total: Array) -> None:
-    """Tell the host of this tick, about eight times for each doubling of the steps."""
+def announce(old: Report | None, new: Report, total: Array) -> None:
+    """Tell the host about eight times for each doubling of the steps; with no `old`, of the end."""
     import_extra("tqdm.auto", "progress")
-    facts = new.steps, old.steps, new.running, -jnp.where(jnp.isnan(new.value), jnp.inf, new.value)
-    steps, before, running, negated = map(greatest_of_lanes, jax.lax.stop_gradient(facts))
-    total = greatest_of_lanes(total)
+    facts = new.steps, total, -jnp.where(jnp.isnan(new.value), jnp.inf, new.value)
+    steps, total, negated = map(greatest_of_lanes, jax.lax.stop_gradient(facts))
+    show = functools.partial(jax.debug.callback, _show, steps, total, old is not None, -negated)
+    if old is None:
+        return show()
     stride = jnp.minimum(1 << jnp.maximum(28 - jax.lax.clz(steps), 0), total // 100 + 1)
-    due = ((steps > before) & (steps % stride == 0)) | ~running
-    jax.lax.cond(
-        due, lambda: jax.debug.callback(_show, steps, total, running, -negated), lambda: None
+    return jax.lax.cond(
+        (steps > greatest_of_lanes(old.steps)) & (steps % stride == 0), show, lambda: None
     )
 
 

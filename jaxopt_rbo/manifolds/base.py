@@ -61,6 +61,10 @@ class Frame(eqx.Module):
         """Convert m between this frame and the one at `retract(step)`, if that step reflected."""
         return m
 
+    def is_sound(self) -> Array | bool:
+        """Whether the point is on the manifold, where rounding can take a retraction off it."""
+        return True
+
     def curvature(self, euclidean: Array) -> Callable[[Array], Array]:
         """What the manifold's bending adds to the Hessian of a function with this gradient."""
         slope = jax.grad(lambda m: dot(euclidean, self.bend(m)))

@@ -1,5 +1,7 @@
 """The frames of all of a point's leaves, joined into one flat vector of coordinates."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import equinox as eqx
@@ -10,6 +12,7 @@ from jax import Array
 
 from jaxopt_rbo.linalg.dense import unfused
 from jaxopt_rbo.manifolds.base import Frame, Manifold
+from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.packing import Leaves, Packing
 
 
@@ -111,6 +114,21 @@ class Chart(eqx.Module):
     def extent(self) -> Array:
         """Coordinates as large as the point itself."""
         return self.flatten(frame.extent() for frame in self.frames)
+
+    def magnitudes(self) -> Array:
+        """What each coordinate of a step is small beside. Curvature mixes a point's entries."""
+        extents = [jnp.abs(frame.extent()) for frame in self.frames]
+        pairs = zip(self.manifolds, extents, strict=True)
+        return self.flatten(jnp.hypot(e, e.mean()) if is_curved(m) else e for m, e in pairs)
+
+    def rounded(self, m: Array) -> Array:
+        """What rounding the point leaves of a step."""
+        extent = self.extent()
+        return unfused(extent + m) - extent
+
+    def is_sound(self) -> Array | bool:
+        """Whether rounding has left the point on its manifolds."""
+        return functools.reduce(operator.and_, (frame.is_sound() for frame in self.frames))
 
     def _split(self, m: Array) -> list[tuple[Frame, Array]]:
         pairs = zip(self.frames, self.packing.from_vector(m), strict=True)

@@ -31,9 +31,7 @@ class PositiveDefinite(Manifold):
     def contains(self, x: Array) -> Array:
         scale = jnp.sqrt(diagonal(x))
         bound = membership_tolerance(x) * scale[..., :, None] * scale[..., None, :]
-        # Rounding can leave a singular matrix a tiny positive pivot.
-        pivots = diagonal(jnp.linalg.cholesky(x))
-        definite = pivots > jnp.sqrt(2 * jnp.finfo(x.dtype).eps) * scale
+        definite = _clear_pivots(x, jnp.linalg.cholesky(x))
         return jnp.all((jnp.abs(x - x.mT) <= bound) & definite[..., None], axis=(-2, -1))
 
     def project(self, x: Array, u: Array) -> Array:
@@ -111,6 +109,15 @@ class _CholeskyFrame(Frame):
 
     def extent(self) -> Array:
         return eye_like(self.point)
+
+    def is_sound(self) -> Array:
+        # The margin covers a different rounding of the pivots in `contains`.
+        return jnp.all(_clear_pivots(4 * self.point, self.factor))
+
+
+def _clear_pivots(x: Array, factor: Array) -> Array:
+    """Rounding can leave a singular matrix a tiny positive pivot."""
+    return diagonal(factor) > jnp.sqrt(2 * jnp.finfo(x.dtype).eps) * jnp.sqrt(diagonal(x))
 
 
 def _whiten(factor: Array, y: Array) -> Spectrum:

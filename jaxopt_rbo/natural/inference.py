@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo.descent.implicit import without_derivatives
-from jaxopt_rbo.descent.objective import Objective, Traced
+from jaxopt_rbo.descent.objective import Objective, Smooth
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import norm, row_dot
 from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
@@ -84,7 +84,7 @@ class _Fit:
             def loss(x: Leaves) -> tuple[Array, None]:
                 return -whole(x)[0], None
 
-            negated = Traced(loss, objective.layout, objective.dtype, objective.precision)
+            negated = Smooth(loss, objective.layout, objective.dtype, objective.precision)
             mean, factor, counts = first_gaussian(negated, x, settings.structure, settings.scale)
             means, counts = mean[None], jax.tree.map(lambda n: n * objective.batch_count, counts)
         else:

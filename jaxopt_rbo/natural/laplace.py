@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_rbo.descent.lbfgs import Pairs
-from jaxopt_rbo.descent.method import Run
-from jaxopt_rbo.descent.objective import Objective
-from jaxopt_rbo.descent.searching import Searching
+from jaxopt_rbo.descent.line_search_method import LineSearchMethod
+from jaxopt_rbo.descent.objective import Smooth
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.solver import begin, run
+from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.dense import dot, noise
-from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.solution import MinimizeCounts
-from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.packing import Leaves
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Dense
@@ -28,9 +29,18 @@ class _Thrifty(Preconditioned):
     scales_at_once = True
 
     def is_due(self, metric: Metric, pairs: Pairs, gradient: Array) -> Array:
-        direction = self.direction(pairs, gradient, jnp.ones((), gradient.dtype), metric)
+        direction = metric.direction(pairs, gradient, jnp.ones((), gradient.dtype))
         near = _is_near(metric.factor, gradient, direction)
         return near | (metric.age >= metric.factor.fit_cost(self.probes))
+
+
+class _NearMode(Termination):
+    def is_done(self, oracle: Oracle, state: State) -> tuple[Array, None]:
+        factor, fits, age = state.memory.learned
+        enough = (age == 0) & (fits >= (1 if isinstance(factor, Dense) else 5))
+        return (enough & _is_near(factor, state.gradient, state.direction)) | (
+            state.grad_norm == 0
+        ), None
 
 
 def _is_near(factor: Factor, gradient: Array, direction: Array) -> Array:
@@ -39,27 +49,17 @@ def _is_near(factor: Factor, gradient: Array, direction: Array) -> Array:
 
 
 def first_gaussian(
-    objective: Objective, x0: Leaves, structure: Structure | None, scale: Array
+    objective: Smooth, x0: Leaves, structure: Structure | None, scale: Array
 ) -> tuple[Array, Factor, MinimizeCounts]:
     """The mean and the factor of a Laplace fit to `exp(-objective)`, and its cost.
 
     A mode can be a poor guide: in a funnel it is a spike that holds no mass, and at a kink it has
     no curvature. So the plain start competes with it by the ELBO, each at several widths.
     """
-    method = Searching(_Thrifty(structure))
-    limits = driver.Limits(jnp.zeros((), objective.dtype), jnp.int32(_MAX_STEPS))
-
-    def tick(run: Run) -> Run:
-        run = method.tick(objective, limits, run)
-        metric = run.memory.metric
-        enough = (metric.age == 0) & (metric.fits >= (1 if isinstance(metric.factor, Dense) else 5))
-        done = run.report.running & enough & _is_near(metric.factor, run.gradient, run.direction)
-        status = first_status((done, Status.CONVERGED), otherwise=run.report.status)
-        return run._replace(report=run.report._replace(status=status))
-
-    start = method.begin(objective, x0)
-    end, _ = driver.run(tick, start)
-    fitted, chart = end.memory.metric.factor, start.x
+    method, rule = LineSearchMethod(_Thrifty(structure)), _NearMode()
+    start = begin(method, objective, x0, rule, _MAX_STEPS)
+    end, _ = run(method, objective, rule, start)
+    fitted, chart = end.memory.learned.factor, start.x
     mode = chart.flatten(end.x.point)
     means = jnp.stack([chart.flatten(x0), mode])
     factors = jax.tree.map(lambda *pair: jnp.stack(pair), fitted.identity().scaled(scale), fitted)
@@ -73,7 +73,10 @@ def first_gaussian(
     def loss(number: Array) -> Array:
         mean, factor = candidate(number)
         points = factor.colour(mean, jnp.concatenate([draws, -draws]))
-        value = jax.vmap(lambda w: objective(chart.parts(w))[0])(points).mean() - factor.log_det()
+        value = (
+            jax.vmap(lambda w: objective.function(chart.parts(w))[0])(points).mean()
+            - factor.log_det()
+        )
         return jnp.where(jnp.isfinite(value) & is_resolved(mean, factor), value, jnp.inf)
 
     losses = jax.lax.map(loss, jnp.arange(2 * len(_WIDTHS)))

@@ -9,16 +9,18 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.descent.headings import Heading
+from jaxopt_rbo.descent.adapter import Resumable
+from jaxopt_rbo.descent.autodiff import linearize
+from jaxopt_rbo.descent.directions import Direction, first_length
 from jaxopt_rbo.descent.lbfgs import Pairs
-from jaxopt_rbo.descent.method import MonitoredMethod, Run
-from jaxopt_rbo.descent.objective import Objective, linearize
+from jaxopt_rbo.descent.line_search_method import LineSearchMethod
+from jaxopt_rbo.descent.objective import Smooth
 from jaxopt_rbo.descent.rules import as_transformation
-from jaxopt_rbo.descent.searching import Searching
+from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.descent.step_rule import Plan, StepRule
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, dot, norm
-from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.inputs import as_count, as_setting
 from jaxopt_rbo.loop.solution import MinimizeCounts
 from jaxopt_rbo.loop.status import Status, first_status
@@ -44,18 +46,26 @@ class Metric(NamedTuple):
     def start(cls, structure: Structure | None, size: int, dtype: jnp.dtype) -> "Metric":
         return cls(identity_factor(structure, size, dtype), jnp.int32(0), jnp.int32(0))
 
+    def direction(self, pairs: Pairs, gradient: Array, length: Array) -> Array:
+        def first_guess(v: Array) -> Array:
+            seen = norm(self.factor.apply(pairs.newest()[1]))
+            blind = jnp.where(self.fits > 0, 1, divide(length, norm(gradient)))
+            scale = jnp.where(pairs.pushed > 0, 1 / seen**2, blind)
+            return scale * self.factor.covariance_times(v)
 
-class Preconditioned(Heading):
+        return pairs.direction_from(first_guess, gradient)
+
+
+class Preconditioned(Direction):
     """L-BFGS from a structured inverse Hessian; its pairs supply what the pattern cannot hold."""
 
     structure: Structure | None = eqx.field(static=True)
     probes: int = eqx.field(static=True, default=PROBES)
 
-    is_quasi_newton = True
     scales_at_once: ClassVar[bool] = False
     """Whether a given pattern starts equilibrated. Far from a minimum, a gradual start is safer."""
 
-    def empty_metric(self, size: int, dtype: jnp.dtype) -> Metric:
+    def init(self, size: int, dtype: jnp.dtype) -> Metric:
         return Metric.start(self.structure, size, dtype)
 
     def is_due(self, metric: Metric, pairs: Pairs, gradient: Array) -> Array:
@@ -65,18 +75,15 @@ class Preconditioned(Heading):
         # A fit costs many gradients, and each one makes the pairs a little less apt.
         return (metric.fits < _EAGER_FITS) | (2 * metric.age >= metric.factor.fit_cost(self.probes))
 
-    def survey(
-        self,
-        objective: Objective,
-        x: Chart,
-        gradient: Array,
-        wanted: Array,
-        known: tuple[Metric, Pairs, MinimizeCounts],
-    ) -> tuple[Metric, Pairs, MinimizeCounts]:
-        metric, pairs, counts = known
+    def update(
+        self, oracle: Smooth, state: State, step: Array, change: Array, moved: Array, taken: Array
+    ) -> State:
+        state = super().update(oracle, state, step, change, moved, taken)
+        metric, pairs, counts = state.memory.learned, state.memory.pairs, state.counts
+        wanted = taken & state.goes_on & jnp.isfinite(state.value + state.grad_norm)
 
         def fit(_: object) -> tuple[Metric, Pairs, MinimizeCounts]:
-            hessian, typical = _hessian(objective, x)
+            hessian, typical = _hessian(oracle, state.x)
             factor, products = when(
                 metric.fits == 0,
                 lambda _: self._first(metric.factor, hessian, typical),
@@ -93,7 +100,11 @@ class Preconditioned(Heading):
             )
 
         aged = metric._replace(age=metric.age + wanted.astype(jnp.int32))
-        return when(wanted & self.is_due(metric, pairs, gradient), fit, (aged, pairs, counts))
+        due = wanted & self.is_due(metric, pairs, state.gradient)
+        metric, pairs, counts = when(due, fit, (aged, pairs, counts))
+        return state._replace(
+            memory=state.memory._replace(pairs=pairs, learned=metric), counts=counts
+        )
 
     def _first(self, identity: Factor, hessian: Operator, typical: Array) -> tuple[Factor, Array]:
         factor = identity.scaled(jax.lax.rsqrt(typical))
@@ -102,33 +113,24 @@ class Preconditioned(Heading):
             return probing.first_factor(hessian, factor, placing)
         return factor, jnp.int32(0)
 
-    def direction(self, pairs: Pairs, gradient: Array, length: Array, metric: Metric) -> Array:
-        def first_guess(v: Array) -> Array:
-            seen = norm(metric.factor.apply(pairs.newest()[1]))
-            blind = jnp.where(metric.fits > 0, 1, divide(length, norm(gradient)))
-            scale = jnp.where(pairs.pushed > 0, 1 / seen**2, blind)
-            return scale * metric.factor.covariance_times(v)
-
-        return pairs.direction_from(first_guess, gradient)
+    def direction(self, state: State, pairs: Pairs, length: Array) -> Array:
+        return state.memory.learned.direction(pairs, state.gradient, length)
 
 
-class FixedStepNewton(MonitoredMethod):
+class FixedStepNewton(StepRule, Resumable):
     """The paper's form: one step size for the mean and the factor, and no safeguard."""
 
     learning_rate: Array
     structure: Structure | None = eqx.field(static=True)
     probes: int = eqx.field(static=True)
 
-    patience = 500
+    takes_batches = False
 
     def empty_memory(self, size: int, dtype: jnp.dtype) -> Metric:
         return Metric.start(self.structure, size, dtype)
 
-    def tick(self, objective: Objective, limits: Limits, run: Run) -> Run:
-        """Take the pending step, and plan the next."""
-        precision, base, metric = objective.precision, run.report, run.memory
-        x, first = run.x.moved_to(run.x.move(run.direction)), base.steps < 0
-        here, product = linearize(objective, x)
+    def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
+        (here, product), metric = linearize(oracle.function, x), state.memory
         is_new = metric.fits == 0
 
         def scale(factor: Factor) -> Factor:
@@ -138,45 +140,33 @@ class FixedStepNewton(MonitoredMethod):
         move, step = natural_step(
             metric.factor,
             here.gradient,
-            _on_all_coordinates(product, x, jnp.ones((), objective.dtype)),
+            _on_all_coordinates(product, x, jnp.ones((), oracle.dtype)),
             (self.learning_rate, 1),
             (self.probes, metric.fits),
         )
         learned = Metric(metric.factor.moved(step, "precision"), metric.fits + 1, metric.age)
-        products, grad_norm = (
-            metric.factor.products(self.probes) + jnp.int32(is_new),
-            norm(here.gradient),
-        )
-        kept = run._replace(
-            report=base._replace(counts=base.counts.plus(gradients=1, hessian_products=products))
-        )
-        relative = precision.relative(run.direction, x.extent())
-        change = run.x.mirror(run.direction, here.gradient) - run.gradient
-        progress = run.progress.bend(run.direction, relative, change, ~first, precision)
-        report = kept.report._replace(
-            steps=base.steps + 1, value=here.value, grad_norm=grad_norm, aux=here.aux
-        )
+        products = metric.factor.products(self.probes) + jnp.int32(is_new)
         # The last point's step is never taken, so a later update must find the factor unchanged.
-        memory = select(report.steps < limits.max_steps, learned, run.memory)
-        progress = progress.visit(here.value, grad_norm, precision)
-        new = Run(report, x, here.gradient, x.project(move), progress, run.first_size, memory)
-        usable = first | (jnp.isfinite(here.value) & jnp.isfinite(grad_norm))
-        remaining = move / self.learning_rate.astype(move.dtype)
-        new = self.conclude(new, remaining, ~first, jnp.bool_(False), limits, precision)
-        ended = ~new.report.running & (new.report.status != Status.CONVERGED)
-        ended &= (new.report.status != Status.MAX_STEPS) | progress.climbed(here.value, grad_norm)
-        lost = ~usable | (ended & (here.value > progress.first_value))
-        run = select(usable, new, kept)
-        status = first_status((lost, Status.DIVERGED), otherwise=new.report.status)
-        return run._replace(report=run.report._replace(status=status))
+        memory = select(state.steps + 1 < state.max_steps, learned, state.memory)
+        return Plan(
+            here, x.project(move), memory, state.counts.plus(gradients=1, hessian_products=products)
+        )
+
+    def finish(self, oracle: Smooth, state: State) -> State:
+        lost = (
+            state.is_stuck
+            & (state.status != Status.CONVERGED)
+            & (state.value > state.progress.first_value)
+        )
+        return state._replace(status=first_status((lost, Status.DIVERGED), otherwise=state.status))
 
 
-def _hessian(objective: Objective, x: Chart) -> tuple[Operator, Array]:
+def _hessian(objective: Smooth, x: Chart) -> tuple[Operator, Array]:
     """Slightly damped products, and the curvature along the gradient."""
-    here, product = linearize(objective, x)
+    here, product = linearize(objective.function, x)
     grad_norm, precision = norm(here.gradient), objective.precision
     # Where there is no curvature, this keeps a step finite. It fades with the gradient.
-    damping = precision.step * grad_norm / jnp.maximum(precision.size(x.extent()), 1)
+    damping = precision.step * grad_norm / first_length(x)
     typical = _curvature_along(here.gradient, product, damping)
     return _on_all_coordinates(lambda m: product(m) + damping * m, x, typical), typical
 
@@ -221,6 +211,6 @@ def structured_newton(
     check_structure(structure, optional=True)
     probes = int(as_count(probes, "probes", least=1))
     if learning_rate is None:
-        return as_transformation(Searching(Preconditioned(structure, probes)))
+        return as_transformation(LineSearchMethod(Preconditioned(structure, probes)))
     rate = as_setting(learning_rate, "learning_rate")
     return as_transformation(FixedStepNewton(rate, structure, probes))

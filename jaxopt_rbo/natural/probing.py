@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.linalg.curvature import Hessian, equilibrate
 from jaxopt_rbo.linalg.dense import divide, matmul, noise, norm, sym
-from jaxopt_rbo.linalg.preconditioner import EQUILIBRATION_PRODUCTS, equilibrate
 from jaxopt_rbo.natural.groups.arrow import Arrow
 
 _BLOCK = 4
@@ -19,10 +19,8 @@ def first_factor(hessian: Operator, like: Arrow, placing: bool) -> tuple[Arrow, 
     With `placing`, the tail goes where the stiffest directions of the scaled Hessian are largest,
     and the head where the flattest are.
     """
-    scales, products = (
-        equilibrate(hessian, jnp.ones(like.size, like.dtype)),
-        EQUILIBRATION_PRODUCTS + 1,
-    )
+    operator = Hessian.of(hessian, lambda v: v, like.dtype)
+    scales, _, products = equilibrate(operator, jnp.ones(like.size, like.dtype), spread=1, rounds=5)
     fallback = jnp.sqrt(like.variances())
     signs = jnp.sign(noise(like.size, like.dtype))
     scales *= jax.lax.rsqrt(norm(scales * hessian(scales * signs)) / like.size**0.5)
@@ -36,7 +34,7 @@ def first_factor(hessian: Operator, like: Arrow, placing: bool) -> tuple[Arrow, 
         turns = jnp.argsort(-jnp.abs(logs[wanted]))
         head, tail = jnp.split(_pivots(directions[wanted[turns]])[jnp.argsort(turns)], [sizes[0]])
         like, products = Arrow.of(like.size, head, tail, like.dtype), products + len(values)
-    return like.from_diagonal(scales), jnp.int32(products)
+    return like.from_diagonal(scales), products + 1
 
 
 def _ritz_pairs(operator: Operator, like: Arrow) -> tuple[Array, Array]:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rbo.descent.objective import Objective, linearize
+from jaxopt_rbo.descent.autodiff import linearize
+from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.linalg.cg import cg
 from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.loop.solution import MinimizeCounts

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_rbo.descent.line_search import backtrack
-from jaxopt_rbo.descent.stopping import Precision
+from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.manifolds.chart import Chart

@@ -10,11 +10,17 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.solver import Solver, begin, run
+from jaxopt_rbo.descent.state import Progress, State
+from jaxopt_rbo.descent.termination import GradientNorm
 from jaxopt_rbo.loop.inputs import as_args, as_params
-from jaxopt_rbo.loop.solution import Report, SolverState
+from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
+from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.loop.tracing import bind_keywords
+from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import is_curved
-from jaxopt_rbo.manifolds.layout import Layout
+from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
 
 
@@ -25,7 +31,7 @@ class SelfEvaluating(eqx.Module):
     """For `update`; `rbo.riemannian` sets it."""
 
     @abc.abstractmethod
-    def init(self, params: PyTree) -> SolverState: ...
+    def optax_init(self, params: PyTree) -> SolverState: ...
 
     @abc.abstractmethod
     def advance(
@@ -34,14 +40,14 @@ class SelfEvaluating(eqx.Module):
         """One step: the new point, the memory and a report."""
 
     def checked(self, params: PyTree) -> PyTree:
-        """The point given to `init`. Raises if it is off its manifold."""
+        """The point given to `optax_init`. Raises if it is off its manifold."""
         x = as_params(params, "params")
         layout = Layout.of(x, self.manifold, "params")
         if any(map(is_curved, layout.manifolds)):
             layout.require(x)
         return x
 
-    def update(
+    def optax_update(
         self,
         updates: PyTree,
         state: SolverState,
@@ -74,3 +80,41 @@ def _update(
     point, memory, report = solver.advance(objective, objective.start, state)
     moves = jax.tree.map(jnp.subtract, point, objective.start)
     return objective.layout.tangent_tree(moves), state.after(report, memory)
+
+
+class Resumable(Solver, SelfEvaluating):
+    """A solver whose memory depends only on the size of the point, so that optax can step it."""
+
+    @abc.abstractmethod
+    def empty_memory(self, size: int, dtype: jnp.dtype) -> PyTree:
+        """The memory before any step, for this many coordinates."""
+
+    def init(self, oracle: Oracle, x: Chart) -> PyTree:
+        return self.empty_memory(sum(leaf.size for leaf in x.point), oracle.dtype)
+
+    def optax_init(self, params: PyTree) -> SolverState:
+        x = variables_of(self.checked(params))
+        dtype = jnp.result_type(*x)
+        memory = self.empty_memory(sum(leaf.size for leaf in x), dtype), Progress.start(dtype)
+        return SolverState.start(MinimizeCounts.zero(), memory, dtype)
+
+    def advance(
+        self, objective: Objective, x: Leaves, state: SolverState
+    ) -> tuple[Leaves, PyTree, Report]:
+        memory, progress = state.memory
+        rule = GradientNorm(0.0)
+        start = carried_over(begin(self, objective, x, rule, 1, memory), progress)
+        end, _ = run(self, objective, rule, start)
+        status = first_status(
+            (end.status == Status.MAX_STEPS, Status.RUNNING), otherwise=end.status
+        )
+        return end.x.point, (end.memory, end.progress), end.report._replace(status=status)
+
+
+def carried_over(state: State, progress: Progress) -> State:
+    """A fresh state with the progress of earlier updates, whose arguments may have been others."""
+    fresh = state.progress
+    progress = progress.forget_records()._replace(
+        evaluations=fresh.evaluations, target=fresh.target
+    )
+    return state._replace(progress=progress)

@@ -1,0 +1,137 @@
+"""The oracle of a bilevel problem: F and its gradient, from inexact inner solves."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, UserPreconditioner, Work
+from jaxopt_rbo.bilevel.newton import (
+    CAREFUL,
+    CERTIFY,
+    LOOSE,
+    MAX_PASSES,
+    Accuracy,
+    Estimate,
+    Newton,
+)
+from jaxopt_rbo.bilevel.oracles import Oracles, Slice
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.state import Evaluation, State, Task
+from jaxopt_rbo.linalg.dense import dot, norm
+from jaxopt_rbo.loop.solution import Counts
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.layout import zero_coordinates
+
+_TRIAL_PASSES = 60
+_MARGIN = 0.9
+"""A loose gradient this far below the tolerance is worth a certificate."""
+
+
+class Cache(NamedTuple):
+    preconditioner: Preconditioner | None
+    """None where certificates are too rare to keep one."""
+    careful: Array
+    """Whether loose inner solves have proved too loose."""
+
+
+def as_evaluation(estimate: Estimate) -> Evaluation:
+    return Evaluation(estimate.corrected, estimate.aux, estimate.gradient, estimate)
+
+
+class Hypergradient(Oracle):
+    """Newton-CG on y and CG on v, each from where the state's evaluation left them."""
+
+    is_exact = False
+
+    def __init__(self, oracles: Oracles, preconditioner: UserPreconditioner | None = None) -> None:
+        self.oracles, self.preconditioner = oracles, preconditioner
+        self.layout, self.dtype, self.precision = oracles.x_layout, oracles.dtype, oracles.precision
+
+    def blank(self, x: Chart) -> Evaluation:
+        y = self.oracles.start[1]
+        return as_evaluation(Estimate.blank(self.oracles, x.point, y, zero_coordinates(y, x.point)))
+
+    def no_calls(self) -> Counts:
+        return Counts.zero()
+
+    def empty_cache(self) -> Cache:
+        return Cache(None, jnp.bool_(True))
+
+    def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
+        trying, careful = state.task == Task.TRY, state.cache.careful
+        forecast = -dot(state.gradient, step)
+        # The verdict takes differences from a certified gradient, so it needs a sharper one.
+        sharp = (state.task == Task.JUMP) | (
+            (state.task == Task.CERTIFY) & (state.model is not None)
+        )
+        accuracy = Accuracy(
+            level=jnp.where(
+                state.task == Task.CERTIFY, CERTIFY, jnp.where(careful, CAREFUL, LOOSE)
+            ),
+            relative=jnp.where(sharp, 0.01, jnp.where(careful, 0.1, 0.3)),
+            tol=jnp.where(state.progress.target < jnp.inf, state.progress.target, 0),
+            value=jnp.where(trying, 0.1 * forecast, jnp.inf),
+            plausible=jnp.where(trying, state.value - 2 * forecast, jnp.inf),
+            final=(state.limit != Status.RUNNING) | (state.model is not None),
+            max_passes=jnp.where(trying, _TRIAL_PASSES, MAX_PASSES),
+        )
+        x = state.x.moved_to(state.x.move(step))
+        return x, *self.solve(state, x, accuracy, state.task <= Task.JUMP, state.running)
+
+    def sample(self, state: State, step: Array) -> tuple[Chart, Evaluation, Counts]:
+        x, value = state.x.moved_to(state.x.move(step)), self.precision.cancellation(state.value)
+        accuracy = Accuracy(CAREFUL, relative=0.01, value=value, max_passes=_TRIAL_PASSES)
+        there, aside = self.solve(state._replace(counts=Counts.zero()), x, accuracy, True, True)
+        return x, there, aside.counts
+
+    def solve(
+        self,
+        state: State,
+        x: Chart,
+        accuracy: Accuracy,
+        is_new: Array | bool,
+        enabled: Array | bool,
+    ) -> tuple[Evaluation, State]:
+        """The evaluation at x, and the state with what the inner solves have spent and learned."""
+        base, kept = state.here.inner, state.cache.preconditioner
+        start = base._replace(gradient=jnp.where(is_new, jnp.nan, base.gradient))
+        work = Work(kept or Preconditioner.identity(base.v.size, self.dtype), state.counts)
+        newton = Newton(Slice(self.oracles, x), accuracy, self.preconditioner)
+        estimate, work = newton.run(start, work, enabled)
+        cache = state.cache._replace(preconditioner=kept and work.preconditioner)
+        return as_evaluation(estimate), state._replace(counts=work.counts, cache=cache)
+
+    def rounding(self, state: State) -> Array:
+        """The change of gradient from rounding one typical entry: no smaller norm is credible."""
+        typical = norm(state.x.extent()) / state.gradient.size**0.5
+        return self.precision.eps * state.progress.curvature * typical
+
+    def gradient_bound(self, state: State) -> Array:
+        found = state.here.inner
+        bound = jnp.where(found.ok & found.probed, found.bound + self.rounding(state), jnp.inf)
+        return jnp.where(found.certified, bound, state.grad_norm / _MARGIN)
+
+
+class RefinedHypergradient(Hypergradient):
+    """For a line search: it starts loose, and certifies a point before the run may end there."""
+
+    def empty_cache(self) -> Cache:
+        size = sum(pack.size for pack in self.oracles.start[1])
+        return Cache(Preconditioner.identity(size, self.dtype), jnp.bool_(False))
+
+    def confirm(self, before: State, state: State) -> State:
+        misled = state.is_stuck & ~before.cache.careful
+        checked = state.here.inner.certified | (before.task == Task.CERTIFY)
+        failed = (
+            (before.task == Task.EVALUATE) & (state.obstacle != Status.RUNNING) & ~state.is_stuck
+        )
+        certifies = ~state.running & ~checked & ~failed & (state.status != Status.NON_FINITE)
+        task = jnp.where(misled, Task.EVALUATE, jnp.where(certifies, Task.CERTIFY, state.task))
+        return state._replace(
+            status=first_status((misled | certifies, Status.RUNNING), otherwise=state.status),
+            obstacle=first_status((misled, Status.RUNNING), otherwise=state.obstacle),
+            task=task.astype(jnp.int32),
+            cache=state.cache._replace(careful=state.cache.careful | (task != Task.TRY)),
+        )

@@ -1,0 +1,115 @@
+"""Trying the directions along which a quadratic model cannot be believed."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.linalg.curvature import Curvature
+from jaxopt_rbo.linalg.dense import dot
+from jaxopt_rbo.loop.status import Status
+
+_CORRECTIONS = 3
+_RESOLUTION = 1.5
+"""A ray is given up once the length at which the value starts to rise is known to this factor."""
+
+
+class Ray(NamedTuple):
+    """Steps of up to `longest` times the direction, from 1 on. With no `trials` it is left out."""
+
+    direction: Array
+    trials: Array | int
+    longest: Array | float = 1.0
+
+
+class _Search(NamedTuple):
+    ray: Array
+    trials: Array
+    size: Array
+    low: Array
+    """The longest step that left the value as it was; `high` is the shortest that raised it."""
+    high: Array
+    corrections: Array
+    offset: Array
+    found: Array
+    calls: PyTree
+
+
+def find_lower(
+    oracle: Oracle, state: State, rays: list[Ray], margin: Array, valley: Curvature | None
+) -> tuple[Array, Array, PyTree]:
+    """Look along each ray for a value that is lower by more than `margin`.
+
+    A gain on a plateau lies just before the value starts to rise, at a length that nothing
+    foretells. So each ray is bisected, in orders of magnitude, for that edge.
+
+    Args:
+        oracle: the objective.
+        state: the run.
+        rays: where to look, in order.
+        margin: the least change of value that counts.
+        valley: an inverse Hessian for the stiff directions. With it, a trial that has left a curved
+            valley is brought back to the floor before it is judged.
+
+    Returns:
+        Whether there is such a point, the step to it, and the calls made.
+    """
+    directions = jnp.stack([ray.direction for ray in rays])
+    usable = jnp.any(directions != 0, 1) & jnp.all(jnp.isfinite(directions), 1)
+    allowed = jnp.where(usable, jnp.array([ray.trials for ray in rays], jnp.int32), 0)
+    longest = jnp.array([ray.longest for ray in rays], margin.dtype)
+    numbers, one = jnp.arange(len(rays), dtype=jnp.int32), jnp.ones_like(margin)
+
+    def start(after: Array, calls: PyTree) -> _Search:
+        ray = jnp.min(jnp.where((numbers > after) & (allowed > 0), numbers, len(rays)))
+        none, nowhere = jnp.int32(0), jnp.zeros_like(state.gradient)
+        return _Search(ray, none, one, 0 * one, jnp.inf * one, none, nowhere, none > 0, calls)
+
+    def step_of(search: _Search) -> Array:
+        return state.x.project(search.size * directions[search.ray] + search.offset)
+
+    def attempt(search: _Search) -> _Search:
+        step = step_of(search)
+        x, there, calls = oracle.sample(state, step)
+        search = search._replace(calls=jax.tree.map(jnp.add, search.calls, calls))
+        sound = x.is_sound() & (there.fault == Status.RUNNING) & jnp.isfinite(there.gradient).all()
+        rise = jnp.where(sound, there.value - state.value, jnp.nan)
+
+        level = jnp.abs(rise) <= margin
+        low, high = (
+            jnp.where(level, search.size, search.low),
+            jnp.where(level, search.high, search.size),
+        )
+        shorter = jnp.minimum(high / 4, high**2)
+        between = jnp.where(low > 0, jnp.sqrt(low) * jnp.sqrt(high), shorter)
+        size = jnp.where(high < jnp.inf, between, jnp.maximum(4 * low, low**2))
+        size = jnp.minimum(size, longest[search.ray])
+        trials = search.trials + 1
+        spent = (trials >= allowed[search.ray]) | (size <= low) | (high <= _RESOLUTION * low)
+        fresh = start(search.ray, search.calls)
+        onward = fresh._replace(ray=search.ray, trials=trials, size=size, low=low, high=high)
+
+        corrected, strayed = search, jnp.bool_(False)
+        if valley is not None:
+            seen = state.x.mirror(step, there.gradient)
+            back = valley.apply(seen)
+            expected = dot(seen, back) / 2
+            strayed = (rise > margin) & (rise < 2 * expected) & (expected < 4 * rise)
+            strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > 1)
+            corrected = search._replace(
+                offset=search.offset - back, corrections=search.corrections + 1
+            )
+        outcomes = [search._replace(found=jnp.bool_(True)), corrected, fresh, onward]
+        first = jnp.argmax(jnp.stack([rise < -margin, strayed, spent, jnp.bool_(True)]))
+        return jax.lax.switch(first, [lambda outcome=outcome: outcome for outcome in outcomes])
+
+    end = jax.lax.while_loop(
+        lambda search: ~search.found & (search.ray < len(rays)),
+        attempt,
+        start(jnp.int32(-1), oracle.no_calls()),
+    )
+    return end.found, step_of(end), end.calls

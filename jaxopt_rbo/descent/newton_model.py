@@ -1,0 +1,99 @@
+"""What the Hessian says about a point: the Newton step, and the directions to distrust."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo.linalg.cg import CGFlag, cg, probe_tolerance
+from jaxopt_rbo.linalg.curvature import Curvature, Hessian, equilibrate, factorise
+from jaxopt_rbo.linalg.dense import dot, matmul, noise
+
+
+class NewtonModel(NamedTuple):
+    """A direction that does not exist is zero."""
+
+    inverse: Curvature
+    units: Array
+    """A step divided by these has no units, and its square is of the size of a change of value."""
+    step: Array
+    gain: Array
+    """Twice the decrease that the model expects of the step."""
+    firm_gain: Array
+    """The share of that which rests on curvature above the error of the products."""
+    firm_inverse: Curvature | None
+    """The inverse on those directions alone, where it is known."""
+    downhill: Array
+    """A direction of negative curvature."""
+    level: Array
+    """A direction whose curvature is lost in the error of the products."""
+    flat: Array
+    """The unknowns with no curvature at all."""
+    calls: PyTree
+
+
+def dense_model(hessian: Hessian, gradient: Array, fallback: Array) -> NewtonModel:
+    """From the whole Hessian. `fallback` gives the units of unknowns with no curvature."""
+    matrix, calls = hessian.matrix(gradient.size, gradient.dtype)
+    flat = jnp.all(matrix == 0, 1)
+    # A slope with no curvature gets a step of its unit, and must not look like a symmetry.
+    matrix += jnp.diag(jnp.where(flat & (gradient != 0), (1 / fallback) ** 2, 0))
+    factor, units, spectrum, weak = factorise(matrix, hessian.error, fallback)
+    slopes, firm = matmul(factor, gradient), jnp.where(weak[:, None], 0, factor)
+    # The rows of the factor grow as curvature falls, so this weighs them by the curvature itself.
+    negative = jnp.where(weak, 0, jnp.maximum(-spectrum, 0)) ** 1.5
+    mixtures = jnp.stack(
+        [
+            -slopes,
+            jnp.where(slopes > 0, -negative, negative),
+            jnp.where(weak, noise(gradient.size, gradient.dtype), 0),
+        ]
+    )
+    step, downhill, level = matmul(mixtures, factor)
+    gains = dot(slopes, slopes), dot(slopes, jnp.where(weak, 0, slopes))
+    inverse, firm_inverse = (Curvature(rows, jnp.bool_(True)) for rows in (factor, firm))
+    return NewtonModel(inverse, units, step, *gains, firm_inverse, downhill, level, flat, calls)
+
+
+def diagonal_model(
+    hessian: Hessian, gradient: Array, fallback: Array, guess: Array, budget: Array
+) -> NewtonModel:
+    """From a diagonal and two solves by CG of at most `budget` products each, in linear memory.
+
+    The first solve is for a random vector, since CG from the gradient can miss a saddle. It also
+    shows how ill-conditioned the Hessian is, and so how far the second must go for the Newton step.
+    """
+    units, flat, calls = equilibrate(hessian, guess)
+    units = jnp.where(flat, fallback, units)
+    inverse, size = Curvature(units, jnp.bool_(True)), gradient.size
+    sides = jnp.where(flat[None], 0, jnp.stack([noise(size, units.dtype) / units, -gradient]))
+
+    def solve(carry: tuple[Array, PyTree], b: Array) -> tuple[tuple[Array, PyTree], tuple]:
+        rtol, calls = carry
+        found = cg(
+            hessian.product,
+            b,
+            rtol=jnp.maximum(rtol, 100 * hessian.error),
+            max_steps=budget,
+            project=hessian.project,
+            precondition=inverse.apply,
+            units=units,
+            calls=calls,
+        )
+        enough = jnp.where(found.flag == CGFlag.SOLVED, 0.3 * jax.lax.rsqrt(found.condition), 0)
+        return (jnp.maximum(rtol, enough), found.calls), (found.x, found.direction, found.flag)
+
+    first = jnp.asarray(probe_tolerance(size), units.dtype), calls
+    (_, calls), (solutions, last, flags) = jax.lax.scan(solve, first, sides)
+    negative = flags == CGFlag.INDEFINITE
+    downhill = jnp.where(negative[1], last[1], jnp.where(negative[0], last[0], 0))
+    level = jnp.where(flags[0] == CGFlag.SINGULAR, last[0], solutions[0])
+    level = jnp.where(flags[0] == CGFlag.SOLVED, jnp.where(flat, sides[0] + units, 0), level)
+    # Where CG has met no positive curvature at all, the diagonal's step stands in.
+    plain = -inverse.apply(gradient)
+    step = jnp.where(flat | jnp.all(solutions[1] == 0), plain, solutions[1])
+    gain = jnp.where(jnp.any(flags == CGFlag.NON_FINITE), jnp.nan, -dot(gradient, step))
+    downhill = jnp.where(dot(gradient, downhill) > 0, -downhill, downhill)
+    return NewtonModel(inverse, units, step, gain, gain, None, downhill, level, flat, calls)

@@ -1,0 +1,37 @@
+"""The relative accuracies that suit a dtype."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxopt_rbo.linalg.dense import divide, dot
+
+
+class Precision(NamedTuple):
+    eps: float
+    gradient: float
+    """A gradient that has fallen by this factor suggests that a run is done."""
+    step: float
+    """A step this small, relative to the point, leaves the point as good as unchanged."""
+
+    @classmethod
+    def of(cls, dtype: DTypeLike) -> "Precision":
+        eps = float(jnp.finfo(dtype).eps)
+        return cls(eps, 1e-7, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3)
+
+    def noise(self, value: Array) -> Array:
+        """Values within this of `value` may differ by rounding alone."""
+        return 100 * self.eps * jnp.abs(value)
+
+    def cancellation(self, value: Array) -> Array:
+        """The same for a value whose terms largely cancel, as those of residuals do."""
+        return self.eps ** (2 / 3) * jnp.abs(value)
+
+
+def relative_size(step: Array, point: Array, gradient: Array) -> Array:
+    """A step beside the point. Weighing each entry by a gradient's makes its unit drop out."""
+    weights = jnp.abs(gradient)
+    moved = dot(weights, jnp.abs(step))
+    return divide(moved, moved + dot(weights, jnp.abs(point)))

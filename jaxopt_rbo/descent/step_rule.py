@@ -1,0 +1,131 @@
+"""The one loop of all methods that take each step they plan: optax rules, and their like."""
+
+import abc
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jaxtyping import PyTree
+
+from jaxopt_rbo._jaxprs.lanes import Together
+from jaxopt_rbo.descent.autodiff import evaluate
+from jaxopt_rbo.descent.flat_rule import step_in_chart
+from jaxopt_rbo.descent.objective import Objective, Smooth
+from jaxopt_rbo.descent.solver import Solver
+from jaxopt_rbo.descent.state import Evaluation, State, Task
+from jaxopt_rbo.descent.termination import GradientNorm
+from jaxopt_rbo.linalg.branching import select, when
+from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.loop.batches import Stacked
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart
+
+_PATIENCE = 500
+"""Fixed and adaptive steps need not lower the value, so a run gets long to set a new record."""
+_EPOCHS_BETWEEN_CHECKS = 10
+
+
+class Plan(NamedTuple):
+    """An evaluation, and the step that a rule would take from there."""
+
+    here: Evaluation
+    step: Array
+    memory: PyTree
+    counts: PyTree
+    fault: Array | int = Status.RUNNING
+    """That of an inner solve, if it makes the evaluation unusable."""
+
+
+class StepRule(Solver):
+    """A solver that takes each step it plans, with no trial."""
+
+    together = Together.ALSO_IF_TINY
+    takes_batches = True
+
+    @abc.abstractmethod
+    def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
+        """Evaluate x, which the state's `direction` led to, and choose the next step."""
+
+    def is_noisy(self, oracle: Smooth) -> bool:
+        """Whether its evaluations wander, so that they cannot show a stall."""
+        return self.takes_batches and oracle.batches is not None
+
+    def arrive(self, state: State) -> Chart:
+        return state.x.moved_to(state.x.move(state.direction))
+
+    def step(self, oracle: Smooth, state: State) -> State:  # type: ignore[override]
+        x, first, noisy = self.arrive(state), state.steps < 0, self.is_noisy(oracle)
+        here, step, memory, counts, fault = self.plan(oracle, state, x)
+        # An unrolled derivative must not pass through the norm, which has none at zero.
+        value, gradient = jax.lax.stop_gradient((here.value, here.gradient))
+        grad_norm = norm(gradient)
+        progress = state.progress.visit(value, grad_norm, oracle.precision)
+        usable = jnp.isfinite(value) & jnp.isfinite(grad_norm) & x.is_sound()
+        usable &= fault == Status.RUNNING
+        kept = state._replace(counts=counts, task=jnp.int32(Task.TRY))
+        moved = kept._replace(x=x, here=here, grad_norm=grad_norm, steps=state.steps + 1)
+        moved = moved._replace(direction=step, progress=progress, memory=memory)
+        # The model is large and never changes here, so it stays out of the branch.
+        both = (option._replace(model=None) for option in (moved, kept))
+        state = select(usable | first, *both)._replace(model=state.model)
+
+        progress = state.progress
+        stalled = (progress.idle >= _PATIENCE) & (not noisy)
+        climbed = (state.value > progress.first_value) & (
+            state.grad_norm > 1e3 * progress.first_norm
+        )
+        unexplained = (fault == Status.RUNNING) | (fault == Status.NON_FINITE)
+        # With batches, the data is as likely to blame as the steps.
+        blown = jnp.where(first | (noisy and oracle.is_exact), Status.NON_FINITE, Status.DIVERGED)
+        obstacle = first_status(
+            (~usable, jnp.where(unexplained, blown, fault)),
+            ((stalled | (state.steps >= state.max_steps)) & climbed & (not noisy), Status.DIVERGED),
+            (stalled, Status.STALLED),
+            otherwise=Status.RUNNING,
+        )
+        return state._replace(obstacle=obstacle)
+
+
+class OptaxRule(StepRule):
+    """An optax rule that sees gradients in frame coordinates, and whose steps are retracted."""
+
+    rule: optax.GradientTransformation
+
+    def init(self, oracle: Smooth, x: Chart) -> optax.OptState:  # type: ignore[override]
+        return self.rule.init(oracle.layout.tangent_tree(x.point))
+
+    def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
+        fn = oracle.at_step(state.steps + 1)
+        here = evaluate(fn, x)
+        step, memory = step_in_chart(
+            self.rule, state.memory, oracle.layout, x, here.value, here.gradient, fn
+        )
+        return Plan(here, step, memory, state.counts.plus(gradients=1))
+
+
+class OnAllBatches(GradientNorm):
+    """For a step rule on batches. One certifies nothing, so only their mean is held against `tol`.
+
+    A negative `tol` stands for none.
+    """
+
+    reviews = True
+
+    def is_done(self, oracle: Objective, state: State) -> tuple[Array, None]:  # type: ignore[override]
+        period = _EPOCHS_BETWEEN_CHECKS * oracle.batch_count
+        return (state.tol >= 0) & (state.steps % period == 0) & (oracle.whole is not None), None
+
+    def review(self, solver: Solver, oracle: Objective, state: State) -> State:  # type: ignore[override]
+        if not isinstance(oracle.batches, Stacked):
+            return state
+
+        def on_all(state: State) -> State:
+            counts = state.counts.plus(gradients=oracle.batch_count)
+            state = state.at(state.x, evaluate(oracle.function, state.x))._replace(counts=counts)
+            status = jnp.where(state.status == Status.CONVERGED, state.limit, state.status)
+            met = (state.grad_norm <= state.tol) & (state.obstacle == Status.RUNNING)
+            return state._replace(status=first_status((met, Status.CONVERGED), otherwise=status))
+
+        return when(~state.running, on_all, state)

@@ -1,0 +1,193 @@
+"""The one curvature model: an approximate inverse Hessian, built from products.
+
+It is dense while that is cheap, and a diagonal beyond. Either way the Hessian is equilibrated
+first, so that the units of each unknown drop out.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
+
+from jaxopt_rbo.linalg.cg import Operator
+from jaxopt_rbo.linalg.dense import divide, matmul, noise, solve_lower, sym
+
+DENSE_LIMIT = 128
+"""The most unknowns for which a dense model is built without first trying CG."""
+
+_BATCH = 64
+_PROBES, _ROUNDS, _BALANCED = 6, 12, 30.0
+_WEAK = 16
+"""An eigenvalue below this many times the products' error is as good as zero."""
+
+
+class Hessian(NamedTuple):
+    """Products with a symmetric operator on the range of `project`."""
+
+    product: Callable[[Array], tuple[Array, PyTree]]
+    """The product, not yet projected, and the calls that it took."""
+    project: Operator
+    no_calls: PyTree
+    error: ArrayLike
+    """The relative error of a product."""
+    batches: bool = True
+    """Whether several products are quicker together."""
+
+    @classmethod
+    def of(cls, operator: Operator, project: Operator, dtype: DTypeLike) -> "Hessian":
+        """For exact products, each of which is one call."""
+        eps = float(jnp.finfo(dtype).eps)
+        return cls(lambda m: (operator(m), jnp.int32(1)), project, jnp.int32(0), eps)
+
+    def times(self, rows: Array) -> tuple[Array, PyTree]:
+        """The projected product with each row, and the calls of all."""
+
+        def one(row: Array) -> tuple[Array, PyTree]:
+            product, calls = self.product(self.project(row))
+            return self.project(product), calls
+
+        # Equal batches bound the memory and leave no remainder to compile a second time.
+        count, groups = len(rows), -(-len(rows) // _BATCH)
+        if not self.batches:
+            products, calls = jax.lax.map(one, rows)
+        elif groups == 1:
+            products, calls = jax.vmap(one)(rows)
+        else:
+            padded = jnp.pad(rows, ((0, -count % groups), (0, 0)))
+            products, calls = jax.lax.map(jax.vmap(one), padded.reshape(groups, -1, rows.shape[1]))
+        total = jax.tree.map(lambda column: column.sum(dtype=jnp.int32), calls)
+        return products.reshape(-1, rows.shape[1])[:count], total
+
+    def matrix(self, size: int, dtype: DTypeLike) -> tuple[Array, PyTree]:
+        """The whole matrix, given a like curvature on the null space of `project`."""
+        identity = jnp.eye(size, dtype=dtype)
+        rows, calls = self.times(identity)
+        projection = jax.vmap(self.project)(identity)
+        share, diagonal = jnp.diagonal(projection), jnp.abs(jnp.diagonal(rows))
+        largest = jnp.where(jnp.any(diagonal > 0), diagonal.max(), 1)
+        weights = jnp.where(share > 0.01, divide(diagonal, share), largest)
+        normal = identity - projection
+        padding = jax.vmap(lambda row: row - self.project(row))(normal * weights[None])
+        return sym(rows + padding), calls
+
+
+class Curvature(NamedTuple):
+    """The inverse Hessian as `W^T W`. It is the identity until it has been built."""
+
+    factor: Array
+    """W: a matrix, or a diagonal."""
+    built: Array
+
+    @classmethod
+    def identity(cls, size: int, dtype: DTypeLike, dense_limit: int = DENSE_LIMIT) -> "Curvature":
+        factor = jnp.eye(size, dtype=dtype) if size <= dense_limit else jnp.ones(size, dtype)
+        return cls(factor, jnp.bool_(False))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.factor.ndim == 2
+
+    def apply(self, r: Array) -> Array:
+        if not self.is_dense:
+            return self.factor * (self.factor * r)
+        return jax.lax.cond(
+            self.built, lambda: matmul(matmul(self.factor, r), self.factor), lambda: r
+        )
+
+    def units(self) -> Array:
+        """For each unknown, a move that changes the value about as much as any other's does."""
+        return jnp.abs(self.factor).max(0) if self.is_dense else self.factor
+
+    def rebuilt(self, hessian: Hessian) -> tuple["Curvature", PyTree]:
+        """The model of this Hessian, and the calls made. A build that fails changes nothing."""
+        if self.is_dense:
+            matrix, calls = hessian.matrix(len(self.factor), self.factor.dtype)
+            factor = factorise(matrix, hessian.error).factor
+        else:
+            factor, _, calls = equilibrate(hessian, self.factor)
+        factor = jnp.where(jnp.all(jnp.isfinite(factor)), factor, self.factor)
+        return Curvature(factor, jnp.bool_(True)), calls
+
+
+class Factorisation(NamedTuple):
+    factor: Array
+    """W, with `W^T W` the inverse of the Hessian whose eigenvalues are made positive."""
+    units: Array
+    """The diagonal that equilibrates the Hessian."""
+    spectrum: Array
+    """The equilibrated curvature along each row of W, beside the greatest; all 1 if definite."""
+    weak: Array
+    """The rows of W along which the curvature is lost in the error of the products."""
+
+
+def factorise(matrix: Array, error: ArrayLike, units: Array | None = None) -> Factorisation:
+    """Equilibrate a Hessian and invert it: by Cholesky if it is safely definite, else by `eigh`.
+
+    Args:
+        matrix: the Hessian.
+        error: the relative error of its entries.
+        units: what to take for an unknown with no curvature at all.
+    """
+    diagonal, identity = jnp.abs(jnp.diagonal(matrix)), jnp.eye(len(matrix), dtype=matrix.dtype)
+    if units is None:
+        units = jnp.where(jnp.any(diagonal > 0), jax.lax.rsqrt(diagonal.max()), 1)
+    units = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), units)
+    floor = jnp.asarray(_WEAK * error, matrix.dtype)
+
+    def scaled(units: Array) -> Array:
+        return units[:, None] * matrix * units[None]
+
+    def by_eigenvalues() -> Factorisation:
+        # Entries off the diagonal can dwarf it here, so balance whole rows.
+        def balance(_: Array, units: Array) -> Array:
+            return units * jax.lax.rsqrt(jnp.maximum(jnp.abs(scaled(units)).max(1), 1))
+
+        balanced = jax.lax.fori_loop(0, 4, balance, units)
+        values, vectors = jnp.linalg.eigh(scaled(balanced), symmetrize_input=False)
+        largest = jnp.maximum(jnp.abs(values).max(), 1)
+        roots = jax.lax.rsqrt(jnp.maximum(jnp.abs(values), floor / 4 * largest))
+        factor, spectrum = roots[:, None] * vectors.T * balanced[None], values / largest
+        return Factorisation(factor, balanced, spectrum, jnp.abs(spectrum) <= floor)
+
+    inverse = solve_lower(jnp.linalg.cholesky(scaled(units), symmetrize_input=False), identity)
+    ones = jnp.ones_like(units)
+    definite = Factorisation(inverse * units[None], units, ones, ones < 0)
+    # The trace of the inverse bounds the least eigenvalue.
+    return jax.lax.cond(floor * jnp.sum(inverse**2) < 0.25, lambda: definite, by_eigenvalues)
+
+
+def equilibrate(
+    hessian: Hessian, units: Array, spread: float = _BALANCED, rounds: int = _ROUNDS
+) -> tuple[Array, Array, PyTree]:
+    """Units in which the rows of the Hessian have norms near 1, as random products estimate them.
+
+    Args:
+        hessian: the products.
+        units: a first guess. A row of zeros keeps its own.
+        spread: stop after a round in which the norms lay within this factor of each other.
+        rounds: the most rounds. Each halves the orders of magnitude that remain.
+
+    Returns:
+        The units, which rows are zero, and the calls made.
+    """
+    width = math.log(spread)
+
+    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        done, _, units, _, calls = carry
+        probes = noise(_PROBES * len(units), units.dtype, 1 + done).reshape(_PROBES, -1)
+        products, more = hessian.times(probes * units[None])
+        norms = units * jnp.abs(products).mean(0)
+        flat = norms == 0
+        logs = jnp.log(jnp.where(flat, norms.max(), norms))
+        # Within the noise of the estimate, equal units stay equal, and eigenvalues stay clustered.
+        change = jnp.where(jnp.abs(logs - logs.mean()) < width / 2, logs.mean(), logs)
+        units = jnp.where(flat, units, units * jnp.exp(-change / 2))
+        return done + 1, jnp.ptp(logs) > width, units, flat, jax.tree.map(jnp.add, calls, more)
+
+    start = jnp.int32(0), jnp.bool_(True), units, units < 0, hessian.no_calls
+    return jax.lax.while_loop(lambda carry: carry[1] & (carry[0] < rounds), improve, start)[2:]
