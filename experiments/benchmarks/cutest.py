@@ -1,0 +1,100 @@
+"""The unconstrained problems of CUTEst (Gould, Orban and Toint), as sif2jax writes them in JAX."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_PACKAGE = "sif2jax.cutest._unconstrained_minimisation"
+_SLOW = ("diamon", "dmn")
+
+
+class Problem(NamedTuple):
+    objective: Callable[[Array, Array], Array]
+    """Takes the unknowns and their units, so that new units need no compiling."""
+    start: np.ndarray
+
+
+class _Catalogue(NamedTuple):
+    problems: dict[str, Any]
+    listed: list[str]
+    """Those that sif2jax lists, having checked them against the Fortran originals."""
+
+
+@functools.cache
+def _catalogue(dtype: str) -> _Catalogue:
+    """Import the problems afresh, since some modules make arrays as they load."""
+    if (spec := importlib.util.find_spec("sif2jax")) is None or spec.origin is None:
+        raise ModuleNotFoundError("This benchmark needs sif2jax, from the benchmarks extra.")
+    root = Path(spec.origin).parent
+    # Empty parents: the real ones import every constrained problem, and switch on x64.
+    for name, path in ("sif2jax", root), ("sif2jax.cutest", root / "cutest"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(path)]
+    try:
+        with jax.enable_x64(dtype == "float64"), warnings.catch_warnings(action="ignore"):
+            package = importlib.import_module(_PACKAGE)
+            listed = {each.name: each for each in package.unconstrained_minimisation_problems}
+            problems = {}
+            for found in pkgutil.iter_modules(package.__path__):
+                if not found.ispkg and not found.name.startswith(("_", *_SLOW)):
+                    problems |= _defined_in(importlib.import_module(f"{_PACKAGE}.{found.name}"))
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "sif2jax"]:
+            del sys.modules[name]
+    problems |= {name: each for name, each in listed.items() if not name.lower().startswith(_SLOW)}
+    return _Catalogue(problems, sorted(listed.keys() & problems.keys()))
+
+
+def _defined_in(module: types.ModuleType) -> dict[str, Any]:
+    problems = [
+        kind()
+        for name, kind in inspect.getmembers(module, inspect.isclass)
+        if name.isupper() and kind.__module__ == module.__name__ and not inspect.isabstract(kind)
+    ]
+    return {problem.name: problem for problem in problems}
+
+
+@functools.cache
+def size(name: str) -> int:
+    with jax.enable_x64(True):
+        return jax.eval_shape(lambda: _catalogue("float64").problems[name].y0).size
+
+
+def small() -> list[str]:
+    """All with up to 100 unknowns."""
+    return [name for name in sorted(_catalogue("float64").problems) if size(name) <= 100]
+
+
+def large() -> list[str]:
+    """The first 30 listed families with 1,000 to 10,000 unknowns, by their first member."""
+    families: dict[str, str] = {}
+    for name in _catalogue("float64").listed:
+        if 1000 <= size(name) <= 10_000:
+            families.setdefault(name[:4], name)
+    return list(families.values())[:30]
+
+
+@functools.cache
+def load(name: str, dtype: str) -> Problem:
+    """A problem to be evaluated with x64 on for float64, and off for float32."""
+    problem = _catalogue(dtype).problems[name]
+    with jax.enable_x64(dtype == "float64"):
+        start, args = np.asarray(problem.y0, dtype), problem.args
+
+    def objective(x: Array, units: Array) -> Array:
+        return jnp.asarray(problem.objective(x * units, args), dtype).reshape(())
+
+    return Problem(objective, start)
