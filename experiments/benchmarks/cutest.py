@@ -18,7 +18,8 @@ import numpy as np
 from jax import Array
 
 _PACKAGE = "sif2jax.cutest._unconstrained_minimisation"
-_SLOW = ("diamon", "dmn")
+# Slow to evaluate or to compile. The last two are in no set, but take seconds to say their size.
+_SLOW = ("ba_l1", "diamon", "dmn", "powellsg", "spmsrtls")
 
 
 class Problem(NamedTuple):

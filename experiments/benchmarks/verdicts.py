@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from experiments import raw_regressions, report
 from experiments.benchmarks import cutest
@@ -151,6 +153,10 @@ def chosen(names: list[str], options: argparse.Namespace) -> list[str]:
 def measure(options: argparse.Namespace) -> None:
     jax.config.update("jax_compilation_cache_dir", str(RESULTS / "jax_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # SciPy's arrays are tiny, and on a busy machine waiting for threads takes far longer.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    threadpoolctl.threadpool_limits(1)
+    warnings.filterwarnings("ignore", "Explicitly requested dtype", module="sif2jax")
     names = {key: chosen(SETS[key].names(), options) for key in options.sets}
     pairs = [(solver, key) for solver in options.solvers for key in names]
     ledgers = {pair: Ledger(*pair, options.fresh) for pair in pairs}
