@@ -20,6 +20,7 @@ from jax import Array
 _PACKAGE = "sif2jax.cutest._unconstrained_minimisation"
 # Slow to evaluate or to compile. The last two are in no set, but take seconds to say their size.
 _SLOW = ("ba_l1", "diamon", "dmn", "powellsg", "spmsrtls")
+_NOT_IMPLEMENTED = ("CHWIRUT1", "CHWIRUT2")
 
 
 class Problem(NamedTuple):
@@ -76,7 +77,8 @@ def size(name: str) -> int:
 
 def small() -> list[str]:
     """All with up to 100 unknowns."""
-    return [name for name in sorted(_catalogue("float64").problems) if size(name) <= 100]
+    names = sorted(_catalogue("float64").problems.keys() - _NOT_IMPLEMENTED)
+    return [name for name in names if size(name) <= 100]
 
 
 def large() -> list[str]:
