@@ -1,1 +1,1 @@
-"""Passes over traced programs. They change speed, never results."""
+"""Passes over traced programs. They change speed, never results, and `switch` turns them off."""

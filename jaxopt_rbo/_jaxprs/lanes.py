@@ -13,6 +13,7 @@ import jax
 from jax.extend import core
 
 from jaxopt_rbo._jaxprs.equations import as_function
+from jaxopt_rbo._jaxprs.switch import is_on
 
 _FEW_LANES, _TINY_BYTES, _LARGE_BYTES = 8, 2**10, 2**17
 
@@ -36,7 +37,7 @@ def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], together: Together) -
     """The outputs of a jaxpr that has only constants as inputs."""
     plain = as_function(jaxpr, list(jaxpr.constvars), list(jaxpr.outvars), list(jaxpr.eqns))
     # A progress bar, or a sum over the lanes, needs them together.
-    if jaxpr.effects or not _has_one_cpu():
+    if jaxpr.effects or not is_on("lanes") or jax.device_count() > 1:
         return plain(*constants)
     lane = jax.custom_batching.custom_vmap(lambda *inputs: plain(*inputs))
 
@@ -56,10 +57,6 @@ def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], together: Together) -
         return outputs, [True] * len(outputs)
 
     return lane(*constants)
-
-
-def _has_one_cpu() -> bool:
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def _bytes(arrays: Sequence[Any]) -> int:

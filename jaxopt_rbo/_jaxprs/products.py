@@ -11,6 +11,7 @@ from jax.extend import core
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import as_function, inline, rename, variables
+from jaxopt_rbo._jaxprs.switch import is_on
 from jaxopt_rbo.linalg.dense import quick_on_cpu, unfused
 
 Result = TypeVar("Result")
@@ -23,6 +24,8 @@ def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
     slower than apart. Matrix-vector products get `quick_on_cpu`. Stacks are flattened to matrices,
     which XLA multiplies in place where it would first copy a stack's transpose.
     """
+    if not is_on("products"):
+        return fn(*args)
     traced, output = jax.make_jaxpr(fn, return_shape=True)(*args)
     jaxpr = traced.jaxpr
     constants: dict[core.Var, Any] = {}

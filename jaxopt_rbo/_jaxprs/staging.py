@@ -15,6 +15,7 @@ from jax.extend import core
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import as_function, inline, rename, variables
+from jaxopt_rbo._jaxprs.switch import is_on
 
 _DATA, _X, _Y = range(3)
 
@@ -53,9 +54,10 @@ def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Stage
     outputs = [rename(atom, renamed) for atom in jaxpr.outvars]
 
     stages = dict.fromkeys(constants, _DATA) | dict.fromkeys(x_vars, _X) | dict.fromkeys(y_vars, _Y)
+    splits = is_on("staging")
     for equation in equations:
         latest = max((stages[var] for var in variables(equation.invars)), default=_DATA)
-        stages |= dict.fromkeys(equation.outvars, _Y if equation.effects else latest)
+        stages |= dict.fromkeys(equation.outvars, latest if splits and not equation.effects else _Y)
 
     function = functools.partial(as_function, jaxpr)
     y_body, y_inputs = _slice(equations, outputs, stages, _Y)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxopt_rbo._jaxprs.switch import is_on
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.euclidean import Euclidean
 
@@ -40,7 +41,7 @@ class Packing:
     @classmethod
     def of(cls, manifolds: Sequence[Manifold], leaves: Sequence[Array]) -> "Packing":
         apart = cls.apart(leaves)
-        if len(leaves) <= _FEW_LEAVES:
+        if len(leaves) <= _FEW_LEAVES or not is_on("packing"):
             return apart
 
         flat = _identity(Euclidean())
