@@ -2,12 +2,13 @@
 PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
 EXPERIMENTS := matrix_similarity method_comparison oracle_complexity spdnet_robustness \
 	hyper_representation robust_estimation domain_adaptation meta_learning low_rank_adaptation \
 	hyper_cleaning natural_optimisation natural_search natural_inference networks singular_fisher \
 	homotopy_toys rugged_search global_geometry classifier_robustness
 
-.PHONY: demo experiments test lint docs bench clean
+.PHONY: demo experiments test test-slow lint docs bench clean
 
 demo: $(VENV)/experiments.installed
 	$(RUN) -m experiments.demo
@@ -16,7 +17,10 @@ experiments: $(VENV)/experiments.installed
 	for name in $(EXPERIMENTS); do $(RUN) -m experiments.$$name || exit; done
 
 test: $(VENV)/dev.installed
-	$(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/dev.installed
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check
@@ -30,7 +34,7 @@ bench: $(VENV)/benchmarks.installed
 	$(RUN) -m experiments.benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv-* results site
+	rm -rf .venv-* .jax_cache results site
 
 $(VENV)/%.installed: pyproject.toml
 	test -x $(RUN) || $(PYTHON) -m venv $(VENV)

@@ -1,9 +1,25 @@
+import contextlib
 import gc
+import os
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+
+from jaxopt_rbo._jaxprs import switch
+
+# Compiling takes most of the time, and much of it goes on small programs, so all are kept.
+CACHE = {
+    "jax_compilation_cache_dir": str(Path(__file__).parent.parent / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0.0,
+    "jax_persistent_cache_min_entry_size_bytes": -1,
+    "jax_persistent_cache_enable_xla_caches": "none",
+}
+for option, setting in CACHE.items():
+    if option.upper() not in os.environ:
+        os.environ[option.upper()] = str(setting)  # For subprocesses.
+        jax.config.update(option, setting)
 
 # Float32 tests pass float32 arrays, which also checks that nothing promotes them.
 jax.config.update("jax_enable_x64", True)
@@ -24,18 +40,32 @@ def release_programs():
         gc.collect()
 
 
+_PASSES_OFF = jax.make_user_context(())
+
+
 @pytest.fixture
-def lanes_together(monkeypatch):
-    """`vmap` as an accelerator has it. Traces are cached, so none may cross this change."""
-    monkeypatch.setattr("jaxopt_rbo._jaxprs.lanes._has_one_cpu", lambda: False)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+def without():
+    """Turns these passes off in a `with` block. JAX keeps the block's traces apart from others."""
+
+    @contextlib.contextmanager
+    def block(*names):
+        with pytest.MonkeyPatch.context() as patch, _PASSES_OFF((*_PASSES_OFF.value, *names)):
+            patch.setenv(switch.VARIABLE, ",".join(switch.chosen() - set(names)))
+            yield
+
+    return block
+
+
+@pytest.fixture
+def lanes_together(without):
+    """`vmap` batches the loop, as on an accelerator. A CPU would often run the lanes in turn."""
+    with without("lanes"):
+        yield
 
 
 @pytest.fixture
 def compilations():
-    """A list that grows by one for each program that XLA compiles."""
+    """A list that grows by one for each program that XLA compiles, or reads from the cache."""
     events = []
 
     def listen(name, *_, **__):

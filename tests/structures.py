@@ -1,6 +1,7 @@
 """One instance of every structure on six unknowns, with a basis of its steps."""
 
 import numpy as np
+import pytest
 import scipy.linalg
 
 from jaxopt_rbo import natural
@@ -60,3 +61,10 @@ CASES = {
         kronecker(toeplitz(3), arrow([], [], 2)),
     ),
 }
+
+
+def in_alternate_dtypes(first):
+    """Two tests that begin with different dtypes take every structure through both."""
+    dtypes = sorted([np.float32, np.float64], key=lambda dtype: dtype is not first)
+    pairs = [(name, dtypes[k % 2]) for k, name in enumerate(CASES)]
+    return pytest.mark.parametrize(("name", "dtype"), pairs)

@@ -142,5 +142,5 @@ def test_differentiating_an_update_or_a_hypergradient_is_refused_not_wrong():
             jax.jacfwd(fn)(np.ones(2))
 
 
-def test_every_status_has_advice():
-    assert all(status.message.endswith(".") for status in rbo.Status)
+def test_every_status_has_advice_of_its_own():
+    assert len({status.message for status in rbo.Status} - {""}) == len(rbo.Status)

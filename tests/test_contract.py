@@ -52,6 +52,7 @@ def in_one_call(solver, target, **options):
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.usefixtures("lanes_together")
 def test_in_a_chain_under_jit_vmap_and_scan(name):
     kind, tx = kind_of(SOLVERS[name]()), optax.chain(SOLVERS[name](), optax.identity())
     start = jax.device_put((START, START) if kind == "solve" else START)

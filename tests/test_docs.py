@@ -13,6 +13,7 @@ from tests.pages import ROOT, code_of
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if code_of(page)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page):
     command = [sys.executable, "-c", code_of(page)]
@@ -20,6 +21,7 @@ def test_examples_run(page):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_the_manual_builds_strictly_with_its_formulae_and_every_export(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

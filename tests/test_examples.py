@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BOUNDS = {
     "pca": (0, 2e-2),
     "karcher_layer": (0, 0.08),

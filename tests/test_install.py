@@ -10,6 +10,8 @@ import pytest
 
 from tests.pages import ROOT, code_of
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, cwd, check=True):
     settings = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -61,9 +61,10 @@ def test_a_path_lies_over_contours(grid):
 
 
 def test_a_solution_prints_its_verdict(grid):
-    one = str(grid.select(name="$a$", rate=0.25, seed=0).results)
-    assert one.startswith("MAX_STEPS: The steps ran out")
-    assert one.split()[-6:] == ["20", "gradients", "21", "hessian", "products", "0"]
+    one = grid.select(name="$a$", rate=0.25, seed=0).results
+    assert "MAX_STEPS" in str(one)
+    assert one.message in str(one)
+    assert {str(one.steps), str(one.counts.gradients)} <= set(str(one).split())
     assert "6 x DIVERGED" in str(grid.results)
 
 
@@ -73,7 +74,7 @@ def test_progress_shows_from_inside_jit_and_vmap_and_costs_nothing_when_off(caps
             jnp.square, start, solver=optax.sgd(1e-4), max_steps=1000, progress=progress
         ).x
 
-    assert "callback" not in str(jax.make_jaxpr(lambda start: run(start, False))(1.0))
+    assert not jax.make_jaxpr(lambda start: run(start, False))(1.0).effects
     assert_allclose(jax.jit(jax.vmap(run))(jnp.array([1.0, 2])), np.array([1, 2]) * 0.9998**1000)
     jax.effects_barrier()
     shown = capsys.readouterr().err

@@ -10,11 +10,13 @@ import jaxopt_rbo as rbo
 from experiments import global_geometry, landscapes, rugged_search
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", landscapes.RUGGED)
 def test_rugged_functions_are_solved_in_their_box(name):
     assert rugged_search.run(name, 10, range(500, 530), bounded=True).converged.mean() >= 0.9
 
 
+@pytest.mark.slow
 def test_an_ellipsoid_of_condition_a_million_is_always_solved(dtype):
     for seed in range(10):
         start, root = (
@@ -43,11 +45,13 @@ def test_kinks_steps_and_any_scale_of_value():
     assert_allclose(values, 0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_it_finds_a_rotation_that_restarts_miss():
     found = global_geometry.successes("attitude from carrier phases", 20, 1)
     assert found["search"] >= max(2 * found["restarted minimize"], 0.6)
 
 
+@pytest.mark.slow
 def test_it_leaves_a_point_where_adarhd_stays():
     stuck, moved = global_geometry.tune_frequencies(0).values()
     assert stuck.converged

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.geometries import MANIFOLDS, invariant
-from tests.structures import CASES, P
+from tests.structures import CASES, P, in_alternate_dtypes
 
 KEYS = jax.random.split(jax.random.key(2027), 64)
 NO_DISTANCE = {"couplings", "fixed rank", "stiefel", "generalized stiefel"}
@@ -62,7 +62,7 @@ def test_manifolds(name, dtype):
     hold(laws, dtype)
 
 
-@pytest.mark.parametrize("name", CASES)
+@in_alternate_dtypes(np.float32)
 def test_groups(name, dtype):
     def laws(key):
         one = CASES[name][0].identity(P, dtype)

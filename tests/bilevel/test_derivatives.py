@@ -13,6 +13,7 @@ R = np.ones((3, 3)) + 2 * np.eye(3)
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.usefixtures("lanes_together")
 def test_derivatives_in_args_and_closures_under_vmap(mode):
     def outputs(a, b, cap):
         # y = log(b x) must equal a, so x = exp(a) / b.

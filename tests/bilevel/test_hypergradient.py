@@ -76,6 +76,7 @@ def test_no_lower_solution_means_no_number(hessian, u, c, status, dtype):
         rbo.hypergradient(QUADRATIC, x, y0, args)
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_a_traced_failure_is_nan_in_its_own_lane():
     hessians = np.array([np.eye(2), np.ones((2, 2))])
     run = lambda h: rbo.hypergradient(QUADRATIC, 1.0, [0, 0], (h, [1.0, 0], [1.0, 1]))  # noqa: E731

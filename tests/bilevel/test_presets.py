@@ -159,6 +159,7 @@ INSTANCE = make_instance(100, 10, 4, seed=0)
 METHODS = method_comparison.methods()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "steps"),
     [
@@ -177,6 +178,7 @@ def test_exact_methods_take_as_many_steps_as_an_independent_prototype(method, st
     assert abs(first - steps) <= 0.03 * steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "squared"),
     [("RSHGD-HINV", 2e-5), ("RieSBO", 9e-5), ("RF2SA, batches", 1e-5)],

@@ -165,6 +165,7 @@ def test_an_update_that_meets_nan_moves_nothing():
 
 
 @pytest.mark.parametrize("linear_solver", ["cg", "gd"])
+@pytest.mark.usefixtures("lanes_together")
 def test_adarhd_converges_from_any_learning_rate_under_vmap(linear_solver):
     def run(rate):
         return rbo.solve(QUADRATIC, np.ones(3), np.zeros(2), solver=rbo.adarhd(rate, linear_solver))

@@ -50,6 +50,7 @@ def test_ask_and_tell_is_the_same_search(solver):
 
 
 @SOLVERS
+@pytest.mark.usefixtures("lanes_together")
 def test_each_lane_gets_its_own_verdict(solver):
     def fn(x, kind):
         choices = [

@@ -7,6 +7,7 @@ import optax
 from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
+from jaxopt_rbo.linalg.branching import greatest_of_lanes
 from jaxopt_rbo.loop.batches import Stacked
 
 SCALES = np.array([3.0, 1, 1, 0.5])
@@ -59,10 +60,11 @@ def test_a_key_shuffles_every_epoch_and_skips_no_batch():
 
 
 def test_large_batches_are_held_one_at_a_time_and_small_ones_together():
-    def mean(width):
-        batches = Stacked(jnp.arange(8.0), None)
-        return lambda: batches.average(lambda b: jnp.sin(b + jnp.zeros(width)).mean())
+    def means(width):
+        # Only batches that are held together can see the greatest of them.
+        return Stacked(jnp.arange(8.0), None).average(
+            lambda b: (jnp.sin(b + jnp.zeros(width)).mean(), greatest_of_lanes(b))
+        )
 
-    for width, is_looped in ((10, False), (10**6, True)):
-        assert ("scan" in str(jax.make_jaxpr(mean(width))())) == is_looped
-        assert np.isclose(mean(width)(), np.sin(np.arange(8)).mean())
+    for width, seen in ((10, 7), (10**6, 3.5)):
+        assert_allclose(means(width), [np.sin(np.arange(8)).mean(), seen])

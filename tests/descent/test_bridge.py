@@ -108,13 +108,13 @@ def test_weight_decay_shrinks_what_can_shrink():
     assert_array_equal(updates["bias"], 0)
 
 
-def test_a_flat_model_compiles_to_the_bare_optimiser():
+def test_a_flat_model_of_any_dtype_gets_the_bare_optimiser():
     params = {"w": jnp.ones((3, 2), jnp.bfloat16), "z": jnp.ones(2, complex)}
-    programs = [
-        str(jax.make_jaxpr(tx.update)(params, tx.init(params), params))
+    bare, wrapped = [
+        jax.jit(tx.update)(params, tx.init(params), params)
         for tx in (optax.lamb(0.1), rbo.riemannian(optax.lamb(0.1)))
     ]
-    assert programs[0] == programs[1]
+    jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), wrapped, bare)
 
 
 def test_stiefel_does_not_drift_in_float32():

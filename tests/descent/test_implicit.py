@@ -61,6 +61,7 @@ def test_a_minimiser_follows_its_target_on_every_manifold(name):
     )
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_karcher_mean_at_repeated_eigenvalues():
     def trace(t):
         def spread(y):
@@ -93,6 +94,7 @@ def test_a_saddle_has_no_derivative():
 
 
 @pytest.mark.parametrize("field", ["x", "value"])
+@pytest.mark.usefixtures("lanes_together")
 def test_an_unfinished_lane_is_nan_in_both_modes_unless_it_is_masked(field):
     def lanes(a):
         return jax.vmap(lambda cap: getattr(logarithm(a, max_steps=cap), field))(jnp.array([99, 1]))

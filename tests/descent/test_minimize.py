@@ -104,6 +104,7 @@ def test_minima_on_the_boundary(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["lbfgs", "cg", "trust"])
+@pytest.mark.usefixtures("lanes_together")
 def test_failures_have_a_status(name):
     def run(which, **keywords):
         def fn(x, which):
@@ -125,6 +126,7 @@ def test_failures_have_a_status(name):
     assert run(4, tol=1e-30, max_steps=2).status == rbo.Status.MAX_STEPS
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_lanes_of_an_optax_rule():
     def descend(a):
         return rbo.minimize(lambda y: a * y**2 / 2, 1.0, solver=optax.sgd(0.1), tol=1e-8)
@@ -209,14 +211,13 @@ def test_an_equinox_model_is_a_point():
         assert_allclose(sol.x.shift, np.arctanh(0.5), rtol=1e-5)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_solvers_lower_for_accelerators(platform):
+def test_solvers_lower_for_accelerators():
     for name in ("lbfgs", "trust", "dog"):
 
         def run(x, covariance, solver=SOLVERS[name]):
             return rbo.minimize(pca, x, (covariance,), manifold=rbo.Grassmann(), solver=solver).x
 
-        exported = jax.export.export(jax.jit(run), platforms=[platform])
+        exported = jax.export.export(jax.jit(run), platforms=["cuda", "tpu"])
         assert "callback" not in exported(np.float32(START), np.float32(COVARIANCE)).mlir_module()
 
 
@@ -256,6 +257,7 @@ def test_mistakes_are_named(keywords, error, words):
 
 
 @pytest.mark.parametrize("name", ["lbfgs", "cg", "trust"])
+@pytest.mark.usefixtures("lanes_together")
 def test_an_unscaled_feature_is_solved_or_reported(name, dtype):
     def fit(seed, scale):
         features = jax.random.normal(jax.random.key(seed), (100, 3), dtype).at[:, 0].mul(scale)

@@ -11,6 +11,7 @@ def test_the_closed_form_of_the_benchmarks():
     assert_allclose(similarity_problem.true_grad_norm(instance.w0, instance) ** 2, 0.0101920654)
 
 
+@pytest.mark.slow
 def test_matrix_similarity_command(tmp_path, capsys):
     figure = tmp_path / "out" / "figure.png"
     matrix_similarity.main(["--n", "100", "--d", "10", "--r", "4", "--figure", str(figure)])
@@ -18,6 +19,7 @@ def test_matrix_similarity_command(tmp_path, capsys):
     assert figure.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_spdnet_is_robust_to_the_step_size_and_rhgd_is_not():
     data = spd_data.load()
     default = spdnet_robustness.sweep(data, ["default"], [1], seeds=2, max_steps=300).results
@@ -38,6 +40,7 @@ def own_data():
     return {"C": roots @ roots.mT / 200, "y": labels}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1, 1e-10])
 def test_a_users_own_file(unit, tmp_path, capsys):
     np.savez(tmp_path / "mine.npz", C=unit * own_data()["C"], y=own_data()["y"])

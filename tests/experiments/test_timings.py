@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 import jaxopt_rbo as rbo
 from experiments.benchmarks.timings import ours
@@ -25,6 +26,7 @@ def test_every_solver_and_manifold_is_a_subject():
     assert manifolds | {name.split(".")[-1] for name in EXPORTED} <= subjects
 
 
+@pytest.mark.slow
 def test_the_steps_found_are_the_fewest_that_reach_the_accuracy():
     problem = PROBLEMS["Sphere"](False)
     instance = jax.device_get(problem.make(5, np.random.default_rng(0)))

@@ -31,6 +31,7 @@ def test_the_toy_problems_end_where_an_independent_prototype_does(name, values):
     assert_allclose(ours[4], values[4], rtol=1e-2, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "centre", "radius", "shares"),
     [

@@ -20,6 +20,7 @@ def descend(a):
     return rbo.solve(PARABOLA, 1.0, 1.0, (a,), solver=solver, tol=1e-8, max_steps=100_000)
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_a_lane_that_diverges_or_oscillates_changes_no_other():
     lanes = jax.vmap(descend)(jnp.array([1.0, 2.0, 50.0, 20.0, np.nan]))
     for lane, a in enumerate([1.0, 2.0]):
@@ -35,6 +36,7 @@ def test_a_lane_that_diverges_or_oscillates_changes_no_other():
     assert "1 x STALLED" in lanes.message
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_lanes_of_the_default_solver_equal_solo_runs():
     case = problems.similarity()
     problem, w, m, (_, _, x, y) = case.arguments()
@@ -90,11 +92,10 @@ def test_new_data_and_settings_do_not_compile_again(compilations):
     assert (first.steps, second.steps) == (3, 4)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_solvers_lower_for_accelerators_with_data_as_arguments(platform):
+def test_solvers_lower_for_accelerators_with_data_as_arguments():
     problem, *inputs = problems.similarity(n=5000).arguments(np.float32)
     for solver in (None, rbo.adarhd(linear_solver="gd")):
         run = jax.jit(lambda *a, solver=solver: rbo.solve(problem, *a, solver=solver).value)
-        text = jax.export.export(run, platforms=[platform])(*inputs).mlir_module()
+        text = jax.export.export(run, platforms=["cuda", "tpu"])(*inputs).mlir_module()
         assert "callback" not in text
         assert "tensor<5000x10xf32>" in text.split("func.func public @main")[1].splitlines()[0]

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from jaxopt_rbo._jaxprs.staging import stage
@@ -22,8 +23,13 @@ def objective(x, y):
     return value, {"x": x, "y": y, "constant": 2.0, "data": gram}
 
 
-def test_the_stages_compose_to_the_function_and_its_gradient():
-    staged = stage(objective, X, Y)
+EITHER_WAY = pytest.mark.parametrize("off", [(), ("staging",)], ids=["on", "off"])
+
+
+@EITHER_WAY
+def test_the_stages_compose_to_the_function_and_its_gradient(off, without):
+    with without(*off):
+        staged = stage(objective, X, Y)
 
     def composed(x, y):
         return staged.finish(staged.data, staged.features(staged.data, x), y)
@@ -36,10 +42,27 @@ def test_the_stages_compose_to_the_function_and_its_gradient():
 
 def test_work_goes_to_the_earliest_stage_even_inside_a_nested_jit():
     staged = stage(lambda x, y: mixed(jnp.tanh(DATA[0]) * x[0], y[0]), X, Y)
-    early = str(jax.make_jaxpr(staged.features)(staged.data, X))
-    late = str(jax.make_jaxpr(staged.finish)(staged.data, staged.features(staged.data, X), Y))
-    assert [word in early for word in ("tanh", "sin", "cos")] == [False, True, False]
-    assert [word in late for word in ("tanh", "sin", "cos")] == [False, False, True]
+    (datum,), (feature,) = staged.data, staged.features(staged.data, X)
+    assert_allclose(datum, np.tanh(DATA[0]))
+    assert_allclose(feature, np.sin(datum * X[0]))
+    assert_allclose(staged.finish(staged.data, [2 * feature], Y), 2 * feature @ np.cos(Y[0]))
+
+
+def test_switched_off_it_hoists_what_is_closed_over_and_computes_nothing_early(without):
+    row = jnp.asarray(DATA[0])
+    with without("staging"):
+        staged = stage(lambda x, y: mixed(jnp.tanh(row) * x[0], y[0]), X, Y)
+    assert_allclose(staged.data, [row])
+    assert_allclose(staged.features(staged.data, X), X)
+    assert_allclose(staged.finish([2 * row], X, Y), mixed(jnp.tanh(2 * row) * X[0], Y[0]))
+
+
+@EITHER_WAY
+def test_it_knows_which_arguments_have_a_gradient(off, without):
+    rounded = jax.jit(lambda a: jnp.round(a).sum())
+    with without(*off):
+        assert stage(lambda x, y: rounded(x[0]) + y[0][0], X, Y).has_gradient == (False, True)
+        assert stage(lambda x, y: x[0][0] + rounded(y[0]), X, Y).has_gradient == (True, False)
 
 
 def test_side_effects_run_at_every_evaluation():

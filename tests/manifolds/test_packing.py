@@ -102,11 +102,10 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_packing_changes_no_result_and_no_state(name, monkeypatch):
+def test_packing_changes_no_result_and_no_state(name, without):
     packed = jax.jit(lambda: RUNS[name]())()
-    monkeypatch.setattr(packing, "_FEW_LEAVES", 100)
-    jax.clear_caches()
-    apart = jax.jit(lambda: RUNS[name]())()
+    with without("packing"):
+        apart = jax.jit(lambda: RUNS[name]())()
     jax.tree.map(
         lambda a, b: (
             assert_allclose(a, b, atol=1e-7, equal_nan=False)
@@ -118,13 +117,25 @@ def test_packing_changes_no_result_and_no_state(name, monkeypatch):
     )
 
 
-def test_factorisations_do_not_multiply_with_the_leaves():
+def test_factorisations_do_not_multiply_with_the_leaves(without):
     def count(layers):
-        start, manifolds = model(KINDS, 0) * layers, [manifold for manifold, _ in KINDS] * layers
-        program = jax.jit(lambda x: rbo.minimize(gap, x, (x,), manifold=manifolds).x).lower(start)
-        return program.as_text().count("stablehlo.dot_general")
+        calls = []
 
-    assert count(3) == count(9)
+        class Watched(rbo.SPD):
+            def frame(self, x):
+                calls.append(x.shape)
+                return super().frame(x)
+
+        manifolds = [Watched() if isinstance(m, rbo.SPD) else m for m, _ in KINDS] * layers
+        jax.eval_shape(
+            lambda x: rbo.minimize(gap, x, (x,), manifold=manifolds).x, START[:4] * layers
+        )
+        return len(calls)
+
+    packed = count(3)
+    assert count(9) == packed
+    with without("packing"):
+        assert count(3) > packed
 
 
 def test_euclidean_leaves_that_name_their_axes_keep_them():

@@ -79,6 +79,7 @@ def test_only_ranks_matter():
     assert_array_equal(*jax.lax.map(run, jnp.array([1.0, 0.1])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("structure", "budget"),
     [(None, 13_000), (rbo.natural.Lower(4), 40_000), (rbo.natural.Heisenberg(2, 4), 25_000)],

@@ -9,9 +9,8 @@ from numpy.testing import assert_allclose
 
 from jaxopt_rbo import natural
 from jaxopt_rbo.natural import Gaussian
-from tests.structures import CASES, P
+from tests.structures import CASES, P, in_alternate_dtypes
 
-each_structure = pytest.mark.parametrize(("structure", "basis"), CASES.values(), ids=CASES)
 RNG = np.random.default_rng(0)
 MEAN, GRADIENT, DRAWS = RNG.normal(size=P), RNG.normal(size=P), RNG.normal(size=(4, 3, P))
 HESSIAN = (lambda a: a + a.T)(RNG.normal(size=(P, P)))
@@ -48,7 +47,7 @@ def brute_force(root, basis, gamma):
     return np.linalg.solve(root.T, eta[:P]), np.tensordot(eta[P:], basis, 1)
 
 
-@each_structure
+@pytest.mark.parametrize(("structure", "basis"), CASES.values(), ids=CASES)
 def test_the_update_is_the_natural_gradient(structure, basis):
     @jax.jit
     def ours():
@@ -78,8 +77,10 @@ def test_the_update_is_the_natural_gradient(structure, basis):
     assert_allclose(covariance, h(-m) @ old, rtol=1e-10, atol=1e-10)
 
 
-@each_structure
-def test_group_operations_match_dense_ones_and_any_step_is_invertible(structure, basis, dtype):
+@in_alternate_dtypes(np.float64)
+def test_group_operations_match_dense_ones_and_any_step_is_invertible(name, dtype):
+    structure, basis = CASES[name]
+
     @jax.jit
     def ours():
         k, (u, v) = random_gaussian(structure, dtype).factor, jnp.asarray(DRAWS[:2], dtype)

@@ -46,6 +46,7 @@ def test_a_small_structure_finds_the_mean_of_a_badly_conditioned_posterior():
     assert landscapes.ellipsoid(sol.x - mean, root) / 2 < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("structure", "best"), [(None, -55.47), (rbo.natural.Lower(5), -62.83)])
 def test_logistic_regression_reaches_the_optimum_found_by_quadrature(structure, best):
     posterior = posteriors.real_posteriors()["breast cancer"]
@@ -89,6 +90,7 @@ def test_minibatches_give_the_conjugate_posterior():
         assert_allclose(sol.distribution.variance, 1 / 1001, rtol=0.1)
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_each_lane_fails_by_name():
     def density(w, kind):
         return jax.lax.switch(
@@ -102,7 +104,7 @@ def test_each_lane_fails_by_name():
             ],
         )
 
-    lanes = jax.lax.map(lambda kind: rbo.infer(density, np.ones(2), (kind,)), jnp.arange(5))
+    lanes = jax.vmap(lambda kind: rbo.infer(density, np.ones(2), (kind,)))(jnp.arange(5))
     names = [rbo.Status(int(code)).name for code in lanes.status]
     assert np.isfinite(lanes.x).all()
     # A linear log density runs off until rounding takes over, which can end in several ways.

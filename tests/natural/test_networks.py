@@ -12,6 +12,7 @@ from experiments import networks
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_it_trains_in_fewer_steps_than_tuned_adam():
     train, _ = networks.load_pictures("digits")
     start = networks.initial(train, [8], [200], 1)

@@ -19,6 +19,7 @@ def bowl(w, root):
     return jnp.sum(jnp.log(jnp.cosh(residual)) + residual**2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [landscapes.rosenbrock, landscapes.dixon_price])
 def test_the_papers_problems_take_under_150_steps(fn):
     start = np.random.default_rng(1).uniform(1, 20, 200)
@@ -52,6 +53,7 @@ def test_a_dense_step_is_newtons_and_works_in_an_optax_loop():
     assert (state.status, state.counts.hessian_products) == (rbo.Status.RUNNING, 7)
 
 
+@pytest.mark.slow
 def test_the_default_beats_lbfgs_on_a_large_stiff_problem():
     start, args = RNG.normal(size=600), landscapes.stiff_quadratic(600, 5)
     ours = rbo.minimize(
@@ -97,6 +99,7 @@ def test_the_papers_form_matches_a_transcription_and_names_divergence():
     assert np.isfinite(wild.x).all()
 
 
+@pytest.mark.usefixtures("lanes_together")
 def test_manifolds_unused_entries_scales_and_derivatives():
     matrix = ROOT @ ROOT.T
 

@@ -124,12 +124,12 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_each_family_lowers_with_no_host_call_and_no_rounded_product(family, platform):
+@pytest.mark.parametrize("off", [("products", "lanes"), ()], ids=["there", "from a CPU"])
+def test_each_family_lowers_with_no_host_call_and_no_rounded_product(family, off, without):
     shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(6, 2), (6, 6)])
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), without(*off):
         run = jax.jit(lambda *args: jax.tree.leaves(FAMILIES[family](*args)))
-        text = jax.export.export(run, platforms=[platform])(*shapes).mlir_module()
+        text = jax.export.export(run, platforms=["cuda", "tpu"])(*shapes).mlir_module()
     assert "callback" not in text
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert products
