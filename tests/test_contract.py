@@ -4,6 +4,7 @@ The data is float32 while float64 is on, so a stray wide constant shows as a pro
 """
 
 import contextlib
+import gc
 
 import chex
 import jax
@@ -31,9 +32,20 @@ def traced_strictly(fn, *args):
 
 
 def run_strictly(fn, *args):
-    with jax.checking_leaks():
-        traced = traced_strictly(fn, *args)
+    # The check searches the whole heap many times. A leaked tracer is new, so hide what is old.
+    gc.freeze()
+    try:
+        with jax.checking_leaks():
+            traced = traced_strictly(fn, *args)
+    finally:
+        gc.unfreeze()
     return traced.lower().compile()(*args)
+
+
+def test_a_strict_run_sees_a_tracer_that_leaks_into_an_older_object():
+    kept = []
+    with pytest.raises(Exception, match="Leaked trace"):
+        run_strictly(lambda x: kept.append(2 * x), TARGET)
 
 
 def density(x, target):
