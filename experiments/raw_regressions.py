@@ -64,7 +64,7 @@ def make(model: str, kind: str, seed: int) -> Data:
     if model == "squares":
         targets = scores + 0.3 * rng.normal(size=ROWS)
     else:
-        targets = rng.random(ROWS) < 1 / (1 + np.exp(-0.6 * scores))
+        targets = (rng.random(ROWS) < 1 / (1 + np.exp(-0.6 * scores))).astype(float)
     if kind == "big":
         targets = targets + 10 ** rng.uniform(2, 4)
     elif kind == "tiny":

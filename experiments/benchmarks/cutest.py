@@ -49,7 +49,7 @@ def _catalogue(dtype: str) -> _Catalogue:
         with jax.enable_x64(dtype == "float64"), warnings.catch_warnings(action="ignore"):
             package = importlib.import_module(_PACKAGE)
             listed = {each.name: each for each in package.unconstrained_minimisation_problems}
-            problems = {}
+            problems: dict[str, Any] = {}
             for found in pkgutil.iter_modules(package.__path__):
                 if not found.ispkg and not found.name.startswith(("_", *_SLOW)):
                     problems |= _defined_in(importlib.import_module(f"{_PACKAGE}.{found.name}"))
@@ -61,7 +61,7 @@ def _catalogue(dtype: str) -> _Catalogue:
 
 
 def _defined_in(module: types.ModuleType) -> dict[str, Any]:
-    problems = [
+    problems: list[Any] = [
         kind()
         for name, kind in inspect.getmembers(module, inspect.isclass)
         if name.isupper() and kind.__module__ == module.__name__ and not inspect.isabstract(kind)

@@ -31,7 +31,7 @@ class Run(NamedTuple):
 def ours(fn: Objective, x0: np.ndarray, args: tuple, tol: None) -> tuple[Any, Run]:
     sol = rbo.minimize(fn, x0, args)
     counts = int(sol.steps), int(sol.counts.gradients), int(sol.counts.hessian_products)
-    return sol.x, Run(bool(sol.converged), sol.status.name, *counts)
+    return sol.x, Run(bool(sol.converged), str(sol.status), *counts)
 
 
 @functools.partial(jax.jit, static_argnums=0)
