@@ -149,8 +149,8 @@ def solve(
         args: passed on to both objectives. Data belongs here, so that new data needs no compiling.
         solver: such as `rbo.adarhd(...)` or `rbo.double_loop(...)`. The default is
             `rbo.implicit_lbfgs()`, or with batches `rbo.adaptive_soba()`.
-        tol: the bound on the hypergradient's norm, not its square. The default suits the dtype and
-            does not depend on the scale of either objective.
+        tol: the bound on the hypergradient's norm, not its square. Without it, a run has
+            converged where the hypergradient's changes show a minimum, in any units.
         max_steps: the cap on outer steps: 2,000 for `implicit_lbfgs`, 10,000 for the others.
         key: seeds the draws of batches, and the random Neumann estimator.
         batches: arrays whose first axis runs over batches, or a function `key -> batch`; or
@@ -193,7 +193,7 @@ def minimax(
     history: bool = False,
     progress: bool = False,
 ) -> Solution:
-    """Minimise over x the maximum over y of `fn(x, y, *args)`, with first derivatives only.
+    """Minimise over x the maximum over y of `fn(x, y, *args)`, which needs only first derivatives.
 
     L-BFGS runs at both levels, the inner one from its last solution. The maximum must be smooth in
     x, as it is where the maximiser is unique; at a kink the run ends STALLED. The other arguments,

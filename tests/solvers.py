@@ -9,8 +9,8 @@ import optax
 import jaxopt_rbo as rbo
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.blackbox.strategy import Strategy
-from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.adapter import SelfEvaluating
+from jaxopt_rbo.descent.flat_rule import module_of
 
 
 def loss(x, target):

@@ -130,8 +130,11 @@ class HessianSolver(NamedTuple):
             units=units,
         )
         if self.user_preconditioner is None and work.preconditioner.model.is_dense:
-            # With a fresh factor, only a singular operator can outlast the cap.
-            hopeless = enabled & work.preconditioner.fresh & (result.flag == CGFlag.UNFINISHED)
+            # With a fresh model, only a singular Hessian can outlast the cap or seem indefinite.
+            rounded = (result.flag == CGFlag.INDEFINITE) & work.preconditioner.model.built
+            hopeless = (
+                enabled & work.preconditioner.fresh & (rounded | (result.flag == CGFlag.UNFINISHED))
+            )
             result = result._replace(
                 flag=jnp.where(hopeless, CGFlag.SINGULAR, result.flag).astype(jnp.int32)
             )

@@ -102,8 +102,8 @@ class Exact(LinearEstimator):
             )
         hessian = Hessian.of(system.hessian, y.project, u.dtype)
         matrix, products = hessian.matrix(u.size, u.dtype)
-        factor, _, spectrum, weak = factorise(matrix, hessian.error)
-        definite = jnp.all((spectrum > 0) | weak) & jnp.all(jnp.isfinite(factor))
+        found = factorise(matrix, hessian.error)
+        factor, definite = found.factor, found.is_semidefinite
         v = jnp.where(definite, y.project(matmul(matmul(factor, u), factor)), 0)
         status = first_status((definite, fine), otherwise=Status.LOWER_NOT_MINIMUM)
         return LinearSolution(v, unknown, jnp.int32(products), status)

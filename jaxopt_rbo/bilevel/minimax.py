@@ -87,11 +87,18 @@ class _MaxValue(Oracle):
             (end.status == Status.NON_FINITE, end.status),
             otherwise=Status.LOWER_NOT_CONVERGED,
         )
+        gradients, products = end.counts
         found = _Maximum(end.x.point, end.grad_norm, end.memory, end.model, status)
         there = evaluate(
             lambda x: upper.finish(upper.data, upper.features(upper.data, x), found.y), x
         )
-        return x, there._replace(inner=found), Counts(jnp.int32(1), *end.counts, jnp.int32(0))
+        return (
+            x,
+            there._replace(inner=found),
+            Counts.zero().plus(
+                upper_gradients=1, lower_gradients=gradients, hessian_products=products
+            ),
+        )
 
 
 @eqx.filter_jit

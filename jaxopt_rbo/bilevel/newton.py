@@ -1,6 +1,6 @@
 """The hypergradient at one x, by damped Newton-CG on y and CG on the linear system.
 
-One loop serves as the default solver's quick estimate, its careful one, `rbo.hypergradient` and the
+One loop serves as the default solver's loose estimate, its careful one, `rbo.hypergradient` and the
 certificate of every solver. They differ only in their `Accuracy`.
 """
 
@@ -26,7 +26,7 @@ LOOSE, CAREFUL, CERTIFY = range(3)
 MAX_PASSES = 300
 
 _FIRST_FORCING = (0.1, 0.02, 0.02)
-"""By how much CG first cuts a residual, in each level."""
+"""The first forcing term at each level: the factor by which CG must cut a residual."""
 _CONTRACTION = 0.35
 """A full Newton step that cuts the gradient by this much shows that y is near its solution."""
 _MAX_STRIKES = 4
@@ -69,7 +69,7 @@ class Estimate(NamedTuple):
     certified: Array
     """Whether the level was CERTIFY."""
     status: Array
-    """RUNNING if the accuracy was met as far as rounding allows; otherwise the fault."""
+    """RUNNING if the accuracy was reached as far as rounding allows; otherwise the fault."""
 
     @classmethod
     def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> "Estimate":
@@ -223,7 +223,7 @@ class Newton:
             return found._replace(solve=solve, work=work)
 
         found = when(probing, probe, found)
-        # A forcing of the residual bounds the error only together with the condition number.
+        # A cut of the residual bounds the error only together with the condition number.
         deep = self.loose | (state.forcing <= 3 * self._tighten(state.forcing, found.work))
         done = last | (settled & deep & (found.solve.flag == CGFlag.SOLVED))
 
@@ -297,7 +297,7 @@ class Newton:
         )
 
     def _tighten(self, forcing: Array, work: Work) -> Array:
-        """A cut at least as deep as the condition number calls for."""
+        """A forcing term at least as small as the condition number calls for."""
         condition = work.preconditioner.condition
         needed = jnp.where(self.loose, 0.5 / jnp.sqrt(condition), 0.1 / condition)
         return jnp.maximum(jnp.minimum(forcing, needed), 4 * self.precision.eps)

@@ -118,7 +118,7 @@ class OuterLoop(BilevelSolver, StepRule):
 
 
 class Certificate(Termination):
-    """Ends a run on its true hypergradient, by `rule`; the method's own estimate says when to look."""
+    """Ends a run by `rule`, on its true hypergradient. Its own estimate says when to look."""
 
     rule: Termination
     is_noisy: bool = eqx.field(static=True, default=False)
@@ -146,12 +146,12 @@ class Certificate(Termination):
         return when(~state.running, lambda state: self._certify(solver, oracle, state), state)
 
     def _certify(self, solver: Solver, oracle: Hypergradient, state: State) -> State:
-        """Solve the inner problems properly at this x. A run that goes on keeps its own estimates."""
+        """Solve the inner problems properly here. A run that goes on keeps its own estimates."""
         own, stalled = state.here.inner, state.status == Status.STALLED
         pending = jnp.where(state.status == Status.CONVERGED, state.limit, state.status)
         ended = pending != Status.RUNNING
         accuracy = Accuracy(
-            # A noisy run with no tol can claim nothing, and a certificate can cost more than it did.
+            # A noisy run with no tol can claim nothing, so it is spared the dearest checks.
             level=jnp.where(state.tol < 0, CAREFUL, CERTIFY),
             # A stall is put down to rounding only if the gradient cannot be had to many digits.
             relative=jnp.where(stalled, 1e-3, 0.01 if self.rule.reviews else 0.1),

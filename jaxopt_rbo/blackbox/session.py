@@ -145,7 +145,7 @@ def run_search(
     def run() -> Solution:
         rules = Rules.of(request)
 
-        def tick(run: Run) -> Run:
+        def step(run: Run) -> Run:
             points = rules.points(run)
             values, aux = jax.vmap(objective.at_step(run.report.steps))(points[0])
             if batches is None:
@@ -159,7 +159,7 @@ def run_search(
 
         start = rules.begin(*objective.at_step(jnp.int32(0))(objective.start))
         bar = (request.budget - 1) // rules.population if progress else None
-        end, history = driver.run(tick, start, history_steps, bar)
+        end, history = driver.run(step, start, history_steps, bar)
         return rules.solution(end.report, end.best, history)
 
     return without_derivatives(

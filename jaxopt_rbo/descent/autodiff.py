@@ -1,6 +1,5 @@
 """Gradients and Hessian products of a function of a point, in whichever mode JAX can take them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,8 +50,9 @@ def second_order(fn: Function, x: Chart) -> tuple[Evaluation, Operator] | None:
 
     def reverse() -> tuple[Leaves, Callable[[Leaves], Leaves], Any]:
         # Pulling back the gradient also works through a `custom_vjp`.
-        pulled = functools.partial(jax.vjp, gradient, has_aux=True)
-        euclidean, pull, output = with_quick_products(pulled, x.point)
+        euclidean, pull, output = with_quick_products(
+            lambda point: jax.vjp(gradient, point, has_aux=True), x.point
+        )
         return euclidean, lambda u: with_quick_products(lambda u: pull(u)[0], u), output
 
     def forward() -> tuple[Leaves, Callable[[Leaves], Leaves], Any]:

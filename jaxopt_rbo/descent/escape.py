@@ -79,7 +79,9 @@ def find_lower(
         sound = x.is_sound() & (there.fault == Status.RUNNING) & jnp.isfinite(there.gradient).all()
         rise = jnp.where(sound, there.value - state.value, jnp.nan)
 
-        level = jnp.abs(rise) <= margin
+        seen = state.x.mirror(step, there.gradient)
+        # A value that has come back up to where it was still has a slope.
+        level = (jnp.abs(rise) <= margin) & (dot(seen, step) <= 32 * margin)
         low, high = (
             jnp.where(level, search.size, search.low),
             jnp.where(level, search.high, search.size),
@@ -95,11 +97,10 @@ def find_lower(
 
         corrected, strayed = search, jnp.bool_(False)
         if valley is not None:
-            seen = state.x.mirror(step, there.gradient)
             back = valley.apply(seen)
             expected = dot(seen, back) / 2
             strayed = (rise > margin) & (rise < 2 * expected) & (expected < 4 * rise)
-            strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > 1)
+            strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > _CORRECTIONS)
             corrected = search._replace(
                 offset=search.offset - back, corrections=search.corrections + 1
             )

@@ -78,9 +78,9 @@ class LineSearchMethod(Resumable):
         pairs = pairs._replace(scale=jnp.where(outgrown, 0, pairs.scale)).forget(failed | outgrown)
         recent = jnp.where(taken, jnp.append(recent[1:], there.value), recent)
         change = before.x.mirror(step, there.gradient) - before.gradient
-        pair = (before.x.mirror(step, vector) for vector in (step, change))
+        step, change = (before.x.mirror(step, vector) for vector in (step, change))
         state = state._replace(memory=SearchMemory(pairs, recent, bracket, learned))
-        state = self.direction.update(oracle, state, *pair, moved, taken)
+        state = self.direction.update(oracle, state, step, change, moved, taken)
 
         def restart() -> tuple[Array, Bracket]:
             direction = self.direction.direction(state, state.memory.pairs, first_length(state.x))

@@ -58,19 +58,19 @@ def dense_model(hessian: Hessian, gradient: Array, fallback: Array) -> NewtonMod
 
 
 def diagonal_model(
-    hessian: Hessian, gradient: Array, fallback: Array, guess: Array, budget: Array
+    hessian: Hessian, gradient: Array, fallback: Array, guess: Array, budget: Array, rounds: int
 ) -> NewtonModel:
     """From a diagonal and two solves by CG of at most `budget` products each, in linear memory.
 
     The first solve is for a random vector, since CG from the gradient can miss a saddle. It also
     shows how ill-conditioned the Hessian is, and so how far the second must go for the Newton step.
     """
-    units, flat, calls = equilibrate(hessian, guess)
+    units, flat, calls = equilibrate(hessian, guess, rounds=rounds)
     units = jnp.where(flat, fallback, units)
     inverse, size = Curvature(units, jnp.bool_(True)), gradient.size
     sides = jnp.where(flat[None], 0, jnp.stack([noise(size, units.dtype) / units, -gradient]))
 
-    def solve(carry: tuple[Array, PyTree], b: Array) -> tuple[tuple[Array, PyTree], tuple]:
+    def solve(carry: tuple[Array, PyTree], b: Array) -> tuple[tuple[Array, PyTree], PyTree]:
         rtol, calls = carry
         found = cg(
             hessian.product,

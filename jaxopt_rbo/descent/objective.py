@@ -24,8 +24,6 @@ from jaxopt_rbo.manifolds.packing import Leaves
 class Smooth(Oracle):
     """A function of a point's packs, which has been checked and traced already."""
 
-    batches: Batches | None = None
-
     def __init__(
         self,
         function: Function,

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,12 @@ from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.descent.state import Evaluation, State, Task
 from jaxopt_rbo.linalg.curvature import Hessian
 from jaxopt_rbo.linalg.dense import divide, dot
+from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.solution import MinimizeCounts
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout
+
+_LENGTHS = 8
 
 
 class Oracle(abc.ABC):
@@ -24,6 +27,7 @@ class Oracle(abc.ABC):
     layout: Layout
     dtype: jnp.dtype
     precision: Precision
+    batches: Batches | None = None
 
     is_exact: ClassVar[bool] = True
     """An inexact oracle runs inner solves, as accurately as the state's `task` asks."""
@@ -78,6 +82,10 @@ class Oracle(abc.ABC):
         return Hessian(product, state.x.project, self.no_calls(), spacing / 16, batches=False)
 
 
+AnyOracle = TypeVar("AnyOracle", bound=Oracle)
+"""The kind of oracle that a part of a solver needs."""
+
+
 def difference(
     gradient_at: Callable[[Array], tuple[Array, PyTree]],
     here: Evaluation,
@@ -93,15 +101,16 @@ def difference(
     """
     visible = spacing**2 * jnp.abs(here.value) / 100
 
-    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        tries, size, _, calls = carry
+    def attempt(carry: PyTree) -> PyTree:
+        tries, size, product, calls = carry
         gradient, more = gradient_at(size * m)
         change = gradient - here.gradient
         bending = size * dot(jnp.abs(m), jnp.abs(change))
-        growth = jnp.minimum(10 * jnp.sqrt(visible / bending), 1 / spacing)
-        tries = jnp.where(bending < visible, tries + 1, 3)
-        return tries, size * growth, divide(change, size), jax.tree.map(jnp.add, calls, more)
+        growth = jnp.minimum(10 * jnp.sqrt(visible / bending), 1e3)
+        product = jnp.where(jnp.isfinite(bending) | (tries == 0), divide(change, size), product)
+        tries = jnp.where(bending < visible, tries + 1, _LENGTHS)
+        return tries, size * growth, product, jax.tree.map(jnp.add, calls, more)
 
     size = divide(jnp.asarray(spacing, m.dtype), jnp.max(jnp.abs(m) / magnitudes))
     start = jnp.int32(0), size, m, calls
-    return jax.lax.while_loop(lambda carry: carry[0] < 3, attempt, start)[2:]
+    return jax.lax.while_loop(lambda carry: carry[0] < _LENGTHS, attempt, start)[2:]

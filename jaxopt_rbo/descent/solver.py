@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import ClassVar
+from typing import ClassVar, Generic
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.implicit import run_frozen
-from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.oracle import AnyOracle, Oracle
 from jaxopt_rbo.descent.state import Progress, State, Task
 from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.dense import norm
@@ -24,7 +24,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
 
-class Solver(eqx.Module):
+class Solver(eqx.Module, Generic[AnyOracle]):
     """A way to minimise: `init`, and a `step` that evaluates the objective once.
 
     A solver never decides that it is done. If it cannot go on, it sets the state's `obstacle`.
@@ -44,11 +44,11 @@ class Solver(eqx.Module):
         return False
 
     @abc.abstractmethod
-    def init(self, oracle: Oracle, x: Chart) -> PyTree:
+    def init(self, oracle: AnyOracle, x: Chart) -> PyTree:
         """The memory before any step."""
 
     @abc.abstractmethod
-    def step(self, oracle: Oracle, state: State) -> State:
+    def step(self, oracle: AnyOracle, state: State) -> State:
         """Evaluate one point, move there or not, and plan the next `direction`."""
 
     def resume(self, state: State) -> State:
@@ -59,7 +59,7 @@ class Solver(eqx.Module):
         """Whether a minimum would be a reason to stop."""
         return True
 
-    def finish(self, oracle: Oracle, state: State) -> State:
+    def finish(self, oracle: AnyOracle, state: State) -> State:
         """The result of a run that has ended."""
         return state
 

@@ -13,9 +13,10 @@ from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.autodiff import evaluate
 from jaxopt_rbo.descent.flat_rule import step_in_chart
 from jaxopt_rbo.descent.objective import Objective, Smooth
+from jaxopt_rbo.descent.oracle import AnyOracle
 from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.state import Evaluation, State, Task
-from jaxopt_rbo.descent.termination import GradientNorm
+from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.batches import Stacked
@@ -38,24 +39,24 @@ class Plan(NamedTuple):
     """That of an inner solve, if it makes the evaluation unusable."""
 
 
-class StepRule(Solver):
+class StepRule(Solver[AnyOracle]):
     """A solver that takes each step it plans, with no trial."""
 
     together = Together.ALSO_IF_TINY
     takes_batches = True
 
     @abc.abstractmethod
-    def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
+    def plan(self, oracle: AnyOracle, state: State, x: Chart) -> Plan:
         """Evaluate x, which the state's `direction` led to, and choose the next step."""
 
-    def is_noisy(self, oracle: Smooth) -> bool:
+    def is_noisy(self, oracle: AnyOracle) -> bool:
         """Whether its evaluations wander, so that they cannot show a stall."""
         return self.takes_batches and oracle.batches is not None
 
     def arrive(self, state: State) -> Chart:
         return state.x.moved_to(state.x.move(state.direction))
 
-    def step(self, oracle: Smooth, state: State) -> State:  # type: ignore[override]
+    def step(self, oracle: AnyOracle, state: State) -> State:
         x, first, noisy = self.arrive(state), state.steps < 0, self.is_noisy(oracle)
         here, step, memory, counts, fault = self.plan(oracle, state, x)
         # An unrolled derivative must not pass through the norm, which has none at zero.
@@ -93,7 +94,7 @@ class OptaxRule(StepRule):
 
     rule: optax.GradientTransformation
 
-    def init(self, oracle: Smooth, x: Chart) -> optax.OptState:  # type: ignore[override]
+    def init(self, oracle: Smooth, x: Chart) -> optax.OptState:
         return self.rule.init(oracle.layout.tangent_tree(x.point))
 
     def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
@@ -105,19 +106,21 @@ class OptaxRule(StepRule):
         return Plan(here, step, memory, state.counts.plus(gradients=1))
 
 
-class OnAllBatches(GradientNorm):
+class OnAllBatches(Termination):
     """For a step rule on batches. One certifies nothing, so only their mean is held against `tol`.
 
     A negative `tol` stands for none.
     """
 
+    tol: Array | float
+
     reviews = True
 
-    def is_done(self, oracle: Objective, state: State) -> tuple[Array, None]:  # type: ignore[override]
+    def is_done(self, oracle: Objective, state: State) -> tuple[Array, None]:
         period = _EPOCHS_BETWEEN_CHECKS * oracle.batch_count
-        return (state.tol >= 0) & (state.steps % period == 0) & (oracle.whole is not None), None
+        return (self.tol >= 0) & (state.steps % period == 0) & (oracle.whole is not None), None
 
-    def review(self, solver: Solver, oracle: Objective, state: State) -> State:  # type: ignore[override]
+    def review(self, solver: Solver, oracle: Objective, state: State) -> State:
         if not isinstance(oracle.batches, Stacked):
             return state
 
@@ -125,7 +128,9 @@ class OnAllBatches(GradientNorm):
             counts = state.counts.plus(gradients=oracle.batch_count)
             state = state.at(state.x, evaluate(oracle.function, state.x))._replace(counts=counts)
             status = jnp.where(state.status == Status.CONVERGED, state.limit, state.status)
-            met = (state.grad_norm <= state.tol) & (state.obstacle == Status.RUNNING)
+            met = (state.grad_norm <= jnp.asarray(self.tol, oracle.dtype)) & (
+                state.obstacle == Status.RUNNING
+            )
             return state._replace(status=first_status((met, Status.CONVERGED), otherwise=status))
 
         return when(~state.running, on_all, state)

@@ -1,14 +1,14 @@
 """When a run is done."""
 
 import abc
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Generic
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.oracle import AnyOracle, Oracle
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.loop.status import Status, first_status
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jaxopt_rbo.descent.solver import Solver
 
 
-class Termination(eqx.Module):
+class Termination(eqx.Module, Generic[AnyOracle]):
     """A stopping rule. Write `is_done`, and `init` if it needs a memory.
 
     The cap on steps, values that are not finite and a solver that is stuck end a run whatever the
@@ -31,17 +31,17 @@ class Termination(eqx.Module):
         return None
 
     @abc.abstractmethod
-    def is_done(self, oracle: Oracle, state: State) -> tuple[Array, PyTree]:
+    def is_done(self, oracle: AnyOracle, state: State) -> tuple[Array, PyTree]:
         """After each evaluation: whether the run has converged, and the new memory."""
 
-    def review(self, solver: "Solver", oracle: Oracle, state: State) -> State:
+    def review(self, solver: "Solver", oracle: AnyOracle, state: State) -> State:
         """A dearer look at a run that has stopped. It may set the status back to RUNNING."""
         return state
 
-    def begin(self, oracle: Oracle, state: State) -> State:
+    def begin(self, oracle: AnyOracle, state: State) -> State:
         return state._replace(record=self.init(state))
 
-    def check(self, oracle: Oracle, state: State) -> State:
+    def check(self, oracle: AnyOracle, state: State) -> State:
         done, record = self.is_done(oracle, state)
         status = first_status((done, Status.CONVERGED), otherwise=Status.RUNNING)
         return state._replace(status=status, record=record)

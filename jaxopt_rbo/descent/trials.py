@@ -18,11 +18,11 @@ def compare(state: State, step: Array, x: Chart, there: Evaluation, precision: P
     start_slope, end_slope = dot(state.gradient, step), dot(seen, step)
     sound = x.is_sound() & (there.fault == Status.RUNNING) & jnp.isfinite(there.value + end_slope)
     rise = jnp.where(sound, there.value - state.value, jnp.nan)
-    # Cancellation can make a value noisier than its size says, so slopes judge all tiny steps;
-    # but never up to a point that is above the start.
+    # Terms that cancel make a value noisier than its size says, so slopes judge tiny steps too;
+    # but they may not give back more than a sliver of what the run has gained.
     tiny = relative_size(step, state.x.extent(), seen - state.gradient) <= precision.step / 10
-    noise = precision.cancellation(state.value)
-    hidden = (jnp.abs(rise) <= noise) | (tiny & sound & (there.value <= state.progress.first_value))
+    sliver = jnp.where(tiny, precision.step * (state.progress.first_value - state.value), 0)
+    hidden = jnp.abs(rise) <= jnp.maximum(precision.cancellation(state.value), sliver)
     rise = jnp.where(hidden, (start_slope + end_slope) / 2, rise)
     # Rounding can leave a step that does not lead downhill.
     rise = jnp.where(start_slope < 0, rise, jnp.nan)

@@ -33,7 +33,7 @@ class TrustRegion(Resumable):
     def empty_memory(self, size: int, dtype: jnp.dtype) -> _Region:
         return _Region(*[jnp.zeros((), dtype)] * 3)
 
-    def step(self, oracle: Smooth, state: State) -> State:  # type: ignore[override]
+    def step(self, oracle: Smooth, state: State) -> State:
         """Evaluate one trial; solve the model there, or shorten the step."""
         precision, step, (radius, slope, curvature) = (
             oracle.precision,

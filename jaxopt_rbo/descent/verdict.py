@@ -19,14 +19,30 @@ from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.linalg.branching import select, when
-from jaxopt_rbo.linalg.curvature import Curvature
+from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.packing import Leaves
 
 _STRIKES = 3
-_TRIALS = 12
-_LEAST_PRODUCTS = 50
+
+
+class _Effort(NamedTuple):
+    """What a review may spend."""
+
+    dense_limit: int
+    rounds: int
+    """Of equilibration, beyond the dense limit."""
+    least_products: int
+    evaluations_per_product: int
+    """CG may take one product for so many of the run's evaluations, and `least_products` anyway."""
+    trials: int
+    """Along each ray."""
+
+    @classmethod
+    def of(cls, oracle: Oracle) -> "_Effort":
+        # Each product of an inexact oracle takes whole inner solves.
+        return cls(DENSE_LIMIT, 12, 50, 2, 12) if oracle.is_exact else cls(32, 3, 8, 8, 6)
 
 
 class _Record(NamedTuple):
@@ -53,12 +69,12 @@ class Verdict(Termination):
 
     def begin(self, oracle: Oracle, state: State) -> State:
         size, unknown = state.gradient.size, jnp.full((), jnp.inf, oracle.dtype)
-        model = Curvature.identity(size, oracle.dtype)
-        due = 2 * _model_cost(size) if model.is_dense else 2 * _LEAST_PRODUCTS
-        start = state.x.point, state.x.magnitudes()
+        effort = _Effort.of(oracle)
+        model = Curvature.identity(size, oracle.dtype, effort.dense_limit)
+        due = 2 * _model_cost(size) if model.is_dense else 2 * effort.least_products
         # Differences of inexact gradients mean little until the gradient itself is small.
-        due = jnp.int32(due if oracle.is_exact else 2**30)
-        record = _Record(*start, due, unknown, unknown, jnp.int32(0), jnp.bool_(False))
+        first = state.x.point, state.x.magnitudes(), jnp.int32(due if oracle.is_exact else 2**30)
+        record = _Record(*first, unknown, unknown, jnp.int32(0), jnp.bool_(False))
         return state._replace(record=jax.lax.stop_gradient(record), model=model)
 
     def check(self, oracle: Oracle, state: State) -> State:
@@ -118,87 +134,115 @@ def _underflows(state: State, precision: Precision) -> Array:
 
 
 def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> State:
-    record, precision, progress = state.record, oracle.precision, state.progress
-    eps, value, gradient = precision.eps, jnp.abs(state.value), state.gradient
-    stuck, magnitudes = state.is_stuck, state.x.magnitudes()
-    ready = enabled & (stuck | _seems_done(state, precision) | (not solver.uses_model))
-    model = _measure(oracle, state, magnitudes + record.start_magnitudes, ready)
-    counts = jax.tree.map(jnp.add, state.counts, model.calls)
-    measured = jnp.isfinite(model.gain) & (ready | model.inverse.is_dense)
+    """Measure the curvature, try what it leaves in doubt, and end the run or send it on."""
+    record, precision = state.record, oracle.precision
+    ready = enabled & (state.is_stuck | _seems_done(state, precision) | (not solver.uses_model))
+    model = _measure(oracle, state, ready)
+    found = _assess(oracle, state, model, ready | model.inverse.is_dense)
 
-    # A minimum at zero has no size of its own, so the start lends it a little.
-    size = norm((magnitudes + eps * record.start_magnitudes) / model.units)
-    wider = size + precision.step * norm(record.start_magnitudes / model.units)
-    short = norm(model.step / model.units) <= precision.step * wider
-    negligible, slight = eps**0.75 * value, eps**0.55 * value
-    little = model.gain <= negligible
-    progressed = (state.value < record.value - 8 * eps * value) | (
-        model.gain < record.least_gain / 2
-    )
-    strikes = jnp.where(progressed, 0, record.strikes + 1)
-    # Where the minimum is infinitely far, steps stay long while their gain dies away.
-    fading = (record.least_gain <= negligible) & (model.gain < record.least_gain / 2)
-    clear = little & (short | fading)
-    # A run that can get no further is right if what it leaves is slight, or is the rounding of x.
-    rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
-    halted = stuck | (strikes > 0) | (norm(model.step / model.units) <= 4 * eps * size)
-    kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
-    plausible = measured & (clear | (halted & ~kinked & ((model.firm_gain <= slight) | rounding)))
-
-    margin = slight / 4 + 4 * eps * dot(jnp.abs(gradient), magnitudes)
-    rays = _rays(state, model, jnp.maximum(size, jnp.sqrt(value)), precision, clear)
-    rays = [
-        ray._replace(trials=jnp.where(enabled & (plausible | halted), ray.trials, 0))
-        for ray in rays
-    ]
+    trials = jnp.where(enabled & (found.plausible | found.halted), _Effort.of(oracle).trials, 0)
+    rays = _rays(state, model, found, trials, precision)
+    rounding = 4 * precision.eps * dot(jnp.abs(state.gradient), state.x.magnitudes())
+    margin = _slight(state, precision) / 4 + rounding
     lower, jump, calls = find_lower(oracle, state, rays, margin, model.firm_inverse)
-    counts = jax.tree.map(jnp.add, counts, calls)
 
     # Other solvers keep to their own steps, unless those have led to a stationary point.
-    jumps = lower & (plausible | solver.uses_model | jnp.any(model.downhill != 0))
+    gained = state.progress.first_value - state.value
+    saddle = jnp.any(model.downhill != 0) & (found.gain <= precision.step * gained)
+    jumps = lower & (found.plausible | saddle | solver.uses_model)
     retries = ~jnp.isfinite(model.gain) & ~record.by_differences & oracle.is_exact
-    goes_on = jumps | retries | (solver.uses_model & (strikes < _STRIKES))
+    goes_on = jumps | retries | (solver.uses_model & (found.strikes < _STRIKES))
     obstacle = first_status(
         (_underflows(state, precision) & ~jumps, Status.DIVERGED),
         (goes_on, Status.RUNNING),
-        (solver.uses_model & ~stuck, state.stall(precision)),
+        (solver.uses_model & ~state.is_stuck, state.stall(precision)),
         otherwise=state.obstacle,
     )
 
-    evaluations = progress.evaluations
-    interval = (
-        _model_cost(gradient.size) if solver.uses_model and model.inverse.is_dense else evaluations
-    )
+    evaluations, learns = state.progress.evaluations, solver.uses_model and model.inverse.is_dense
+    due = evaluations + (_model_cost(model.step.size) if learns else evaluations)
     record = record._replace(
-        due=jnp.where(retries, 0, evaluations + interval) if oracle.is_exact else record.due,
+        due=jnp.where(retries, 0, due) if oracle.is_exact else record.due,
         value=state.value,
-        least_gain=jnp.where(
-            jumps, jnp.inf, jnp.fmin(record.least_gain, jnp.where(measured, model.gain, jnp.inf))
-        ),
-        strikes=jnp.where(jumps | ~(ready | model.inverse.is_dense), 0, strikes),
+        least_gain=jnp.where(jumps, jnp.inf, jnp.minimum(record.least_gain, found.gain)),
+        strikes=jnp.where(jumps, 0, found.strikes),
         by_differences=record.by_differences | retries,
     )
+    progress = select(goes_on, state.progress.forget_records(), state.progress)
     target = jnp.where(jumps, jnp.inf, jnp.minimum(progress.target, state.grad_norm / 3))
-    progress = select(goes_on, progress.forget_records(), progress)._replace(target=target)
-    finite = jnp.all(jnp.isfinite(model.inverse.factor))
+    follows = solver.uses_model & (found.gain < jnp.inf)
+    direction = jnp.where(follows, state.x.project(model.step), state.direction)
     state = state._replace(
-        counts=counts,
-        obstacle=obstacle,
-        record=record,
-        progress=progress,
-        model=select(finite, model.inverse, state.model),
+        counts=jax.tree.map(lambda *calls: sum(calls), state.counts, model.calls, calls),
+        direction=jnp.where(jumps, jump, direction),
         task=jnp.where(jumps, Task.JUMP, state.task).astype(jnp.int32),
+        obstacle=obstacle,
+        progress=progress._replace(target=target),
+        record=record,
+        model=select(jnp.isfinite(model.inverse.factor).all(), model.inverse, state.model),
     )
-    direction = state.direction
-    if solver.uses_model:
-        direction = jnp.where(measured, state.x.project(model.step), direction)
-    state = solver.resume(state._replace(direction=jnp.where(jumps, jump, direction)))
-    converged = plausible & ~lower
-    return state._replace(status=first_status((converged, Status.CONVERGED), otherwise=state.limit))
+    converged = found.plausible & ~lower
+    status = first_status((converged, Status.CONVERGED), otherwise=state.limit)
+    return solver.resume(state)._replace(status=status)
 
 
-def _measure(oracle: Oracle, state: State, magnitudes: Array, ready: Array) -> NewtonModel:
-    """The model at the state's point. A large one is only equilibrated, unless the run is `ready`."""
+def _slight(state: State, precision: Precision) -> Array:
+    """A gain that a run which can get no further may leave behind."""
+    return precision.eps**0.55 * jnp.abs(state.value)
+
+
+class _Assessment(NamedTuple):
+    gain: Array
+    """The model's; infinite if there is none."""
+    size: Array
+    """The point's, in the model's units."""
+    strikes: Array
+    halted: Array
+    """Whether the run can get no further."""
+    clear: Array
+    """Whether the Newton step is short, and gains nothing."""
+    rounding: Array
+    """Whether rounding the point explains its gain."""
+    plausible: Array
+    """Whether the run has converged, unless a trial shows otherwise."""
+
+
+def _assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> _Assessment:
+    record, precision, eps = state.record, oracle.precision, oracle.precision.eps
+    gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
+    length, size, first_size = (
+        norm(vector / model.units)
+        for vector in (model.step, state.x.magnitudes(), record.start_magnitudes)
+    )
+    # A minimum at zero has no size of its own, so the start lends it a little.
+    short = length <= precision.step * (size + precision.step * first_size)
+    size += eps * first_size
+    # Where the minimum is infinitely far, steps stay long while their gain dies away.
+    negligible, shrinking = eps**0.75 * jnp.abs(state.value), gain < record.least_gain / 2
+    clear = (gain <= negligible) & (short | (shrinking & (record.least_gain <= negligible)))
+
+    fell = state.value < record.value - 8 * eps * jnp.abs(state.value)
+    strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
+    halted = state.is_stuck | (strikes > 0) | (solved & (length <= 4 * eps * size))
+    # At a pole, the curvature is negative and would explain any gradient.
+    rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
+    # Across a kink, differences of gradients look like a huge curvature.
+    kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
+    plausible = clear | (
+        halted & ~kinked & ((model.firm_gain <= _slight(state, precision)) | rounding)
+    )
+    # A value that underflows has reached its least, unless the point is still on its way out.
+    inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
+    plausible |= _underflows(state, precision) & inward
+    if not (oracle.is_exact or model.inverse.is_dense):
+        # So few products, and such rough ones, only suggest directions. Trials must decide.
+        plausible |= state.grad_norm <= precision.gradient * state.progress.first_norm
+    return _Assessment(gain, size, strikes, halted, clear, rounding, plausible & (gain < jnp.inf))
+
+
+def _measure(oracle: Oracle, state: State, ready: Array) -> NewtonModel:
+    """The model at the state's point. Unless the run is `ready`, a large one is only scaled."""
+    magnitudes = state.x.magnitudes() + state.record.start_magnitudes
     magnitudes = jnp.where(magnitudes > 0, magnitudes, 1)
     hessian = oracle.hessian(state, magnitudes, state.record.by_differences)
     # With no curvature, the unit of an unknown is such that a step changes it by its own size.
@@ -209,36 +253,48 @@ def _measure(oracle: Oracle, state: State, magnitudes: Array, ready: Array) -> N
     assert state.model is not None
     if state.model.is_dense:
         return dense_model(hessian, state.gradient, fallback)
-    spent = state.progress.evaluations // (2 if oracle.is_exact else 8)
-    budget = jnp.where(
-        ready, jnp.maximum(spent, _LEAST_PRODUCTS // (1 if oracle.is_exact else 4)), 0
+    effort = _Effort.of(oracle)
+    earned = state.progress.evaluations // effort.evaluations_per_product
+    budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)
+    return diagonal_model(
+        hessian, state.gradient, fallback, state.model.factor, budget, effort.rounds
     )
-    return diagonal_model(hessian, state.gradient, fallback, state.model.factor, budget)
 
 
 def _rays(
-    state: State, model: NewtonModel, reach: Array, precision: Precision, clear: Array
+    state: State, model: NewtonModel, found: _Assessment, trials: Array, precision: Precision
 ) -> list[Ray]:
-    """Where to look before believing the model. `reach` is a long step, in the model's units."""
+    """Where to look before believing the model."""
+    x, value = state.x, jnp.abs(state.value)
+    reach, near, once = (
+        jnp.maximum(found.size, jnp.sqrt(value)),
+        precision.eps**0.25,
+        jnp.minimum(trials, 1),
+    )
 
     def far(direction: Array) -> Array:
         length = norm(direction / model.units)
         return divide(direction, jnp.where(reach > 0, length / reach, norm(direction)))
 
-    x, near = state.x, precision.eps**0.25
-    random = x.project(model.units * noise(model.step.size, model.step.dtype))
+    random = model.units * noise(model.step.size, model.step.dtype)
+    random, downhill, level, ahead = jax.vmap(lambda m: far(x.project(m)))(
+        jnp.stack([random, model.downhill, model.level, model.step])
+    )
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
-    downhill, level = far(x.project(model.downhill)), far(x.project(model.level))
-    longest = divide(reach, norm(model.step / model.units))
+    newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
     return [
-        Ray(model.step, jnp.where(clear, 0, _TRIALS), jnp.maximum(longest, 1)),
-        Ray(downhill, _TRIALS),
-        Ray(-downhill, _TRIALS),
-        Ray(level, _TRIALS),
-        Ray(-level, _TRIALS),
+        Ray(
+            model.step, newton_trials, jnp.maximum(divide(reach, norm(model.step / model.units)), 1)
+        ),
+        Ray(downhill, trials),
+        Ray(-downhill, trials),
+        Ray(level, trials),
+        Ray(-level, trials),
+        # A slope with no curvature matters in the end, however slight it is.
+        Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
         # Unknowns that no longer matter may have overshot on to a plateau.
-        Ray(jnp.where(model.flat, way_back, 0), _TRIALS),
+        Ray(jnp.where(model.flat, way_back, 0), trials),
         # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
-        Ray(near * far(random), 1),
-        Ray(near * far(model.step), 1),
+        Ray(near * random, once),
+        Ray(near * ahead, once),
     ]

@@ -104,14 +104,18 @@ class Curvature(NamedTuple):
         return jnp.abs(self.factor).max(0) if self.is_dense else self.factor
 
     def rebuilt(self, hessian: Hessian) -> tuple["Curvature", PyTree]:
-        """The model of this Hessian, and the calls made. A build that fails changes nothing."""
+        """The model at what should be a minimum, and the calls made.
+
+        A dense Hessian with negative curvature leaves the identity, so that CG meets that as it is.
+        """
         if self.is_dense:
             matrix, calls = hessian.matrix(len(self.factor), self.factor.dtype)
-            factor = factorise(matrix, hessian.error).factor
+            found = factorise(matrix, hessian.error)
+            factor, built = found.factor, found.is_semidefinite
         else:
-            factor, _, calls = equilibrate(hessian, self.factor)
-        factor = jnp.where(jnp.all(jnp.isfinite(factor)), factor, self.factor)
-        return Curvature(factor, jnp.bool_(True)), calls
+            (factor, _, calls), built = equilibrate(hessian, self.factor), jnp.bool_(True)
+        usable = built & jnp.all(jnp.isfinite(factor))
+        return Curvature(jnp.where(usable, factor, self.factor), built), calls
 
 
 class Factorisation(NamedTuple):
@@ -123,6 +127,10 @@ class Factorisation(NamedTuple):
     """The equilibrated curvature along each row of W, beside the greatest; all 1 if definite."""
     weak: Array
     """The rows of W along which the curvature is lost in the error of the products."""
+
+    @property
+    def is_semidefinite(self) -> Array:
+        return jnp.all((self.spectrum > 0) | self.weak)
 
 
 def factorise(matrix: Array, error: ArrayLike, units: Array | None = None) -> Factorisation:
@@ -177,7 +185,7 @@ def equilibrate(
     """
     width = math.log(spread)
 
-    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(carry: PyTree) -> PyTree:
         done, _, units, _, calls = carry
         probes = noise(_PROBES * len(units), units.dtype, 1 + done).reshape(_PROBES, -1)
         products, more = hessian.times(probes * units[None])

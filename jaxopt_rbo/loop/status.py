@@ -41,11 +41,12 @@ class Status(enum.IntEnum):
 
 
 _MESSAGES = {
-    Status.CONVERGED: "The run met its tolerance, or its target.",
+    Status.CONVERGED: "The run reached a minimum, or met its tolerance or target.",
     Status.RUNNING: "The solver has not stopped, and has met no fault.",
     Status.MAX_STEPS: "The steps ran out. Raise max_steps or tol, or continue from this point.",
     Status.PRECISION_LIMIT: (
-        "Rounding hides any further progress. Raise tol, or use float64 if this was float32."
+        "Rounding hides any further progress, and this point may not be a minimum. Use float64 if "
+        "this was float32, or raise tol if you gave one."
     ),
     Status.STALLED: (
         "The run stopped making progress. Lower the learning rate, if there is one; check that the "

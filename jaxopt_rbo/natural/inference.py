@@ -140,7 +140,7 @@ class _Fit:
             return draws, losses.reshape(count, -1), whitened
         return draws, losses[None] + jax.vmap(log_density)(q.factors, draws), whitened - draws
 
-    def tick(self, run: _Run) -> _Run:
+    def step(self, run: _Run) -> _Run:
         report, q, steps = run.report, run.q, run.report.steps + 1
         draws, losses, slopes = self._sample(q, steps)
         usable = jnp.isfinite(losses.sum()) & jnp.isfinite(norm(slopes))
@@ -261,7 +261,7 @@ def run_inference(
 
     def run() -> Solution:
         fit = _Fit(objective, x0, settings)
-        end, history = driver.run(fit.tick, fit.begin(), history_steps, settings.limits.bar)
+        end, history = driver.run(fit.step, fit.begin(), history_steps, settings.limits.bar)
         mixture = Mixture(end.q, to_tree(x0, end.q.means[0]))
         q = mixture[0] if settings.components is None else mixture
         return Solution.of(end.report, q.mean, history).replace(distribution=q)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxopt_rbo.descent.lbfgs import Pairs
-from jaxopt_rbo.descent.line_search import LineSearch
+from jaxopt_rbo.descent.line_search import Bracket, Trial, Wolfe
 from jaxopt_rbo.descent.rules import AdaNorm
 
 
@@ -31,13 +31,14 @@ def test_lbfgs_equals_dense_bfgs_on_the_pairs_that_it_keeps():
 @pytest.mark.parametrize("first", [1e-3, 1.0, 100.0])
 def test_line_search_ends_at_a_weak_wolfe_point(first):
     fn = jax.value_and_grad(lambda t: -3 * t - jnp.log(2 - t))
-    search, start = LineSearch.start(jnp.float64(first)), fn(0.0)
+    search, start = Bracket.start(float)._replace(step_size=jnp.float64(first)), fn(0.0)
     for _ in range(20):
         size = search.step_size
-        accepted, search = search.judge(start, fn(size), noise=0.0, longest=np.inf)
+        value, slope = fn(size)
+        trial = Trial(value - start[0], size * start[1], size * slope, False, 0.0, np.True_)
+        accepted, search = Wolfe().step(search, trial)
         if accepted:
             break
-    value, slope = fn(size)
     assert accepted
     assert value < start[0]
     assert slope >= 0.9 * start[1]

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxopt_rbo.linalg import CGFlag, cg
-from jaxopt_rbo.linalg.preconditioner import DENSE_LIMIT, Preconditioner
+from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature, Hessian
 
 
 @jax.jit
@@ -76,7 +76,7 @@ def test_a_built_preconditioner_undoes_bad_scaling(size, most_steps):
         scaled = scales * v
         return scales * (3 * scaled + jnp.roll(scaled, 1) + jnp.roll(scaled, -1))
 
-    built = Preconditioner.identity(size, float).rebuild(operator, lambda v: v)
+    built, _ = Curvature.identity(size, float).rebuilt(Hessian.of(operator, lambda v: v, float))
     plain, helped = (
         cg(operator, jnp.ones(size), rtol=1e-6, max_steps=most_steps, precondition=precondition)
         for precondition in (None, built.apply)
