@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import zlib
 from pathlib import Path
 
 import jax
@@ -23,6 +24,17 @@ for option, setting in CACHE.items():
 
 # Float32 tests pass float32 arrays, which also checks that nothing promotes them.
 jax.config.update("jax_enable_x64", True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run one case of each test function")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        shuffled = sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode()))
+        chosen = {item.nodeid.partition("[")[0]: item for item in shuffled}
+        items[:] = [item for item in items if chosen[item.nodeid.partition("[")[0]] is item]
 
 
 @pytest.fixture(params=[np.float32, np.float64])

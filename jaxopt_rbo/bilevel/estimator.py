@@ -30,7 +30,9 @@ class Visit(NamedTuple):
     @property
     def usable(self) -> Array:
         finite = jnp.isfinite(self.estimate.value) & jnp.isfinite(norm(self.estimate.gradient))
-        return finite & (self.estimate.status != Status.LINEAR_DIVERGED)
+        return (
+            finite & self.estimate.y.is_sound() & (self.estimate.status != Status.LINEAR_DIVERGED)
+        )
 
     def explained(self) -> "Visit":
         """With NON_FINITE as the status of an unusable visit, unless it names a level already."""

@@ -84,7 +84,8 @@ class LBFGS(Direction):
                 pairs.pushed > 0, (1 / norm(model.factor * pairs.newest()[1])) ** 2, 1
             )
         scale = jnp.where(model.built, scale, _or_length(pairs.scale, state.gradient, length))
-        return pairs.direction_from(lambda v: scale * model.apply(v), state.gradient)
+        direction = pairs.direction_from(lambda v: scale * model.apply(v), state.gradient)
+        return state.x.shortened(direction)
 
 
 class SteepestDescent(Direction):

@@ -88,12 +88,18 @@ def _minimum_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Array,
 
 
 def run_frozen(
-    run: Callable[[], PyTree], together: Together = Together.ALSO_IF_TINY
+    run: Callable[[], PyTree], together: Together | None = None
 ) -> tuple[PyTree, list[Array]]:
-    """The result of `run()` with no derivatives, and the float values that it closed over."""
+    """The result of `run()` with no derivatives, and the float values that it closed over.
+
+    With `together`, the lanes of a `vmap` may run in turn.
+    """
     traced, shapes, static = eqx.filter_make_jaxpr(run)()
     constants = jax.lax.stop_gradient(list(traced.consts))
-    leaves = run_lanes(traced.jaxpr, constants, together)
+    if together is None:
+        leaves = jax.core.eval_jaxpr(traced.jaxpr, constants)
+    else:
+        leaves = run_lanes(traced.jaxpr, constants, together)
     result = eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), leaves), static)
     return result, [a for a in traced.consts if eqx.is_inexact_array(a)]
 

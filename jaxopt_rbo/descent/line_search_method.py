@@ -73,9 +73,9 @@ class LineSearchMethod(Resumable):
         patience = _PATIENCE if oracle.is_exact else _INEXACT_PATIENCE
         state = give_up(state, failed & (pairs.pushed == 0), patience, there.fault, precision)
 
-        # After a very long step, the old pairs' scale is of no use either.
-        outgrown = moved & (size >= LONGEST)
-        pairs = pairs._replace(scale=jnp.where(outgrown, 0, pairs.scale)).forget(failed | outgrown)
+        # After a very long step, as after a failure, the old pairs and their scale are of no use.
+        stale = failed | (moved & (size >= LONGEST))
+        pairs = pairs._replace(scale=jnp.where(stale, 0, pairs.scale)).forget(stale)
         recent = jnp.where(taken, jnp.append(recent[1:], there.value), recent)
         change = before.x.mirror(step, there.gradient) - before.gradient
         step, change = (before.x.mirror(step, vector) for vector in (step, change))

@@ -50,19 +50,24 @@ class Smooth(Oracle):
         x = state.x.moved_to(state.x.move(step))
         return x, evaluate(self.function, x), state._replace(counts=state.counts.plus(gradients=1))
 
-    def hessian(self, state: State, magnitudes: Array, by_differences: Array) -> Hessian:
-        differences = super().hessian(state, magnitudes, by_differences)
+    def hessian(
+        self, state: State, magnitudes: Array, by_differences: Array
+    ) -> tuple[Hessian, PyTree]:
+        differences, none = super().hessian(state, magnitudes, by_differences)
         if (linearized := second_order(self.function, state.x)) is None:
-            return differences
+            return differences, none
 
         def exact(m: Array) -> tuple[Array, PyTree]:
-            return linearized[1](m), self.no_calls().plus(hessian_products=1)
+            return linearized[1](m), none.plus(hessian_products=1)
 
         def product(m: Array) -> tuple[Array, PyTree]:
             return jax.lax.cond(by_differences, differences.product, exact, m)
 
         error = jnp.where(by_differences, differences.error, self.precision.eps)
-        return differences._replace(product=product, error=error.astype(self.dtype), batches=True)
+        hessian = differences._replace(
+            product=product, error=error.astype(self.dtype), batches=True
+        )
+        return hessian, none.plus(gradients=1)
 
 
 class Objective(Smooth):

@@ -61,8 +61,12 @@ class Oracle(abc.ABC):
         x, there, aside = self.evaluate(aside, step)
         return x, there, aside.counts
 
-    def hessian(self, state: State, magnitudes: Array, by_differences: Array) -> Hessian:
-        """Products at the state's point. By default they are differences of gradients.
+    def hessian(
+        self, state: State, magnitudes: Array, by_differences: Array
+    ) -> tuple[Hessian, PyTree]:
+        """Products at the state's point, and the calls made to prepare them.
+
+        By default they are differences of gradients.
 
         Args:
             state: the run.
@@ -79,7 +83,8 @@ class Oracle(abc.ABC):
         def product(m: Array) -> tuple[Array, PyTree]:
             return difference(gradient_at, state.here, m, magnitudes, spacing, self.no_calls())
 
-        return Hessian(product, state.x.project, self.no_calls(), spacing / 16, batches=False)
+        none = self.no_calls()
+        return Hessian(product, state.x.project, none, spacing / 16, batches=False), none
 
 
 AnyOracle = TypeVar("AnyOracle", bound=Oracle)

@@ -70,7 +70,8 @@ class StepRule(Solver[AnyOracle]):
         moved = moved._replace(direction=step, progress=progress, memory=memory)
         # The model is large and never changes here, so it stays out of the branch.
         both = (option._replace(model=None) for option in (moved, kept))
-        state = select(usable | first, *both)._replace(model=state.model)
+        # A start that is not finite is reported as it is, unless inner solves have spoiled it.
+        state = select(usable | (first & oracle.is_exact), *both)._replace(model=state.model)
 
         progress = state.progress
         stalled = (progress.idle >= _PATIENCE) & (not noisy)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.escape import Ray, find_lower
 from jaxopt_rbo.descent.newton_model import NewtonModel, dense_model, diagonal_model
@@ -48,6 +49,8 @@ class _Effort(NamedTuple):
 class _Record(NamedTuple):
     start: Leaves
     start_magnitudes: Array
+    steps: Array
+    """The moves made up to the last evaluation."""
     due: Array
     """The count of evaluations at which to measure the curvature, done or not."""
     value: Array
@@ -73,7 +76,12 @@ class Verdict(Termination):
         model = Curvature.identity(size, oracle.dtype, effort.dense_limit)
         due = 2 * _model_cost(size) if model.is_dense else 2 * effort.least_products
         # Differences of inexact gradients mean little until the gradient itself is small.
-        first = state.x.point, state.x.magnitudes(), jnp.int32(due if oracle.is_exact else 2**30)
+        first = (
+            state.x.point,
+            state.x.magnitudes(),
+            state.steps,
+            jnp.int32(due if oracle.is_exact else 2**30),
+        )
         record = _Record(*first, unknown, unknown, jnp.int32(0), jnp.bool_(False))
         return state._replace(record=jax.lax.stop_gradient(record), model=model)
 
@@ -85,8 +93,12 @@ class Verdict(Termination):
 
     def is_done(self, oracle: Oracle, state: State) -> tuple[Array, _Record]:
         record, precision = state.record, oracle.precision
-        due = (state.progress.evaluations >= record.due) & (state.steps < state.max_steps)
-        return _seems_done(state, precision) | due | _underflows(state, precision), record
+        # A review that is merely due waits for a move, so that it never cuts a line search short.
+        moved = (state.steps > record.steps) & (state.steps < state.max_steps)
+        due = moved & (state.progress.evaluations >= record.due)
+        return _seems_done(state, precision) | due | _underflows(state, precision), record._replace(
+            steps=state.steps
+        )
 
     def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
         wanted = (state.status == Status.CONVERGED) | (
@@ -137,7 +149,7 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     """Measure the curvature, try what it leaves in doubt, and end the run or send it on."""
     record, precision = state.record, oracle.precision
     ready = enabled & (state.is_stuck | _seems_done(state, precision) | (not solver.uses_model))
-    model = _measure(oracle, state, ready)
+    model, preparation = _measure(oracle, state, ready)
     found = _assess(oracle, state, model, ready | model.inverse.is_dense)
 
     trials = jnp.where(enabled & (found.plausible | found.halted), _Effort.of(oracle).trials, 0)
@@ -171,9 +183,11 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     progress = select(goes_on, state.progress.forget_records(), state.progress)
     target = jnp.where(jumps, jnp.inf, jnp.minimum(progress.target, state.grad_norm / 3))
     follows = solver.uses_model & (found.gain < jnp.inf)
-    direction = jnp.where(follows, state.x.project(model.step), state.direction)
+    direction = jnp.where(follows, state.x.shortened(state.x.project(model.step)), state.direction)
     state = state._replace(
-        counts=jax.tree.map(lambda *calls: sum(calls), state.counts, model.calls, calls),
+        counts=jax.tree.map(
+            lambda *calls: sum(calls), state.counts, preparation, model.calls, calls
+        ),
         direction=jnp.where(jumps, jump, direction),
         task=jnp.where(jumps, Task.JUMP, state.task).astype(jnp.int32),
         obstacle=obstacle,
@@ -240,11 +254,11 @@ def _assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> 
     return _Assessment(gain, size, strikes, halted, clear, rounding, plausible & (gain < jnp.inf))
 
 
-def _measure(oracle: Oracle, state: State, ready: Array) -> NewtonModel:
+def _measure(oracle: Oracle, state: State, ready: Array) -> tuple[NewtonModel, PyTree]:
     """The model at the state's point. Unless the run is `ready`, a large one is only scaled."""
     magnitudes = state.x.magnitudes() + state.record.start_magnitudes
     magnitudes = jnp.where(magnitudes > 0, magnitudes, 1)
-    hessian = oracle.hessian(state, magnitudes, state.record.by_differences)
+    hessian, calls = oracle.hessian(state, magnitudes, state.record.by_differences)
     # With no curvature, the unit of an unknown is such that a step changes it by its own size.
     change = jnp.where(
         state.gradient != 0, jnp.abs(state.gradient) * magnitudes, jnp.abs(state.value)
@@ -252,13 +266,13 @@ def _measure(oracle: Oracle, state: State, ready: Array) -> NewtonModel:
     fallback = magnitudes * jax.lax.rsqrt(jnp.where(change > 0, change, 1))
     assert state.model is not None
     if state.model.is_dense:
-        return dense_model(hessian, state.gradient, fallback)
+        return dense_model(hessian, state.gradient, fallback), calls
     effort = _Effort.of(oracle)
     earned = state.progress.evaluations // effort.evaluations_per_product
     budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)
     return diagonal_model(
         hessian, state.gradient, fallback, state.model.factor, budget, effort.rounds
-    )
+    ), calls
 
 
 def _rays(

@@ -121,6 +121,16 @@ class Chart(eqx.Module):
         pairs = zip(self.manifolds, extents, strict=True)
         return self.flatten(jnp.hypot(e, e.mean()) if is_curved(m) else e for m, e in pairs)
 
+    def shortened(self, m: Array) -> Array:
+        """m, cut down to the size of each curved point, beyond which retractions fold."""
+        rows = zip(self.manifolds, self._split(m), strict=True)
+        excess = [
+            jnp.abs(part).max(initial=0) / jnp.abs(frame.extent()).max(initial=0)
+            for manifold, (frame, part) in rows
+            if is_curved(manifold)
+        ]
+        return m / functools.reduce(jnp.fmax, excess, jnp.ones((), m.dtype))
+
     def rounded(self, m: Array) -> Array:
         """What rounding the point leaves of a step."""
         extent = self.extent()

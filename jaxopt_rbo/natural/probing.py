@@ -20,7 +20,7 @@ def first_factor(hessian: Operator, like: Arrow, placing: bool) -> tuple[Arrow, 
     and the head where the flattest are.
     """
     operator = Hessian.of(hessian, lambda v: v, like.dtype)
-    scales, _, products = equilibrate(operator, jnp.ones(like.size, like.dtype), spread=1, rounds=5)
+    scales, _, products = equilibrate(operator, jnp.ones(like.size, like.dtype), spread=5, rounds=5)
     fallback = jnp.sqrt(like.variances())
     signs = jnp.sign(noise(like.size, like.dtype))
     scales *= jax.lax.rsqrt(norm(scales * hessian(scales * signs)) / like.size**0.5)

@@ -267,7 +267,8 @@ def test_an_unscaled_feature_is_solved_or_reported(name, dtype):
     scales = [300, 1e3, 3e3, 1e4] if dtype == np.float32 else [1e5, 1e6, 1e7, 1e8]
     lanes = jax.vmap(fit)(jnp.arange(40), jnp.tile(jnp.array(scales, dtype), 10))
     solved = np.abs(lanes.x - 1).max(1) < 1e-2
-    assert solved.mean() >= 0.75
+    # Conjugate gradients take only their own steps, which cannot cross the stiffest of these.
+    assert solved.mean() >= {"lbfgs": 1, "trust": 0.75, "cg": 0.4}[name]
     assert lanes.converged.any()
     assert solved[lanes.converged].all()
 
