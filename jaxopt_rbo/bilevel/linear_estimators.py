@@ -17,7 +17,7 @@ from jaxopt_rbo.bilevel.oracles import Lower, Slice
 from jaxopt_rbo.bilevel.site import CROSS, HESSIAN, Site
 from jaxopt_rbo.descent.flat_rule import keeps_direction
 from jaxopt_rbo.linalg.cg import Operator, cg
-from jaxopt_rbo.linalg.curvature import Hessian, factorise
+from jaxopt_rbo.linalg.curvature import Hessian, inverse_factor
 from jaxopt_rbo.linalg.dense import dot, matmul, norm
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -102,8 +102,8 @@ class Exact(LinearEstimator):
             )
         hessian = Hessian.of(system.hessian, y.project, u.dtype)
         matrix, products = hessian.matrix(u.size, u.dtype)
-        found = factorise(matrix, hessian.error)
-        factor, definite = found.factor, found.is_semidefinite
+        factor = inverse_factor(matrix)
+        definite = jnp.all(jnp.isfinite(factor))
         v = jnp.where(definite, y.project(matmul(matmul(factor, u), factor)), 0)
         status = first_status((definite, fine), otherwise=Status.LOWER_NOT_MINIMUM)
         return LinearSolution(v, unknown, jnp.int32(products), status)

@@ -89,8 +89,7 @@ def diagonal_model(
     (_, calls), (solutions, last, flags) = jax.lax.scan(solve, first, sides)
     negative = flags == CGFlag.INDEFINITE
     downhill = jnp.where(negative[1], last[1], jnp.where(negative[0], last[0], 0))
-    level = jnp.where(flags[0] == CGFlag.SINGULAR, last[0], solutions[0])
-    level = jnp.where(flags[0] == CGFlag.SOLVED, jnp.where(flat, sides[0] + units, 0), level)
+    level = jnp.where(flat, units, jnp.where(flags[0] == CGFlag.SINGULAR, last[0], 0))
     # Where CG has met no positive curvature at all, the diagonal's step stands in.
     plain = -inverse.apply(gradient)
     step = jnp.where(flat | jnp.all(solutions[1] == 0), plain, solutions[1])

@@ -132,7 +132,7 @@ def _seems_done(state: State, precision: Precision) -> Array:
     fallen = state.grad_norm < state.progress.target
     settled = (relative <= precision.gradient) & (forecast <= precision.eps**0.75 * value / 10)
     settled |= forecast <= precision.eps * value / 100
-    still = (relative <= precision.eps) & (fallen | (state.record.value == jnp.inf))
+    still = (relative <= precision.eps**0.85) & (fallen | (state.record.value == jnp.inf))
     return (fallen & settled) | still
 
 
@@ -237,7 +237,7 @@ def _assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> 
 
     fell = state.value < record.value - 8 * eps * jnp.abs(state.value)
     strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
-    halted = state.is_stuck | (strikes > 0) | (solved & (length <= 4 * eps * size))
+    halted = state.is_stuck | (strikes > 0) | (solved & (length <= eps**0.85 * size))
     # At a pole, the curvature is negative and would explain any gradient.
     rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
     # Across a kink, differences of gradients look like a huge curvature.

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.dense import divide, matmul, noise, solve_lower, sym
+from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, noise, solve_lower, sym
 
 DENSE_LIMIT = 128
 """The most unknowns for which a dense model is built without first trying CG."""
@@ -110,8 +110,8 @@ class Curvature(NamedTuple):
         """
         if self.is_dense:
             matrix, calls = hessian.matrix(len(self.factor), self.factor.dtype)
-            found = factorise(matrix, hessian.error)
-            factor, built = found.factor, found.is_semidefinite
+            factor = inverse_factor(matrix)
+            built = jnp.all(jnp.isfinite(factor))
         else:
             (factor, _, calls), built = equilibrate(hessian, self.factor), jnp.bool_(True)
         usable = built & jnp.all(jnp.isfinite(factor))
@@ -128,12 +128,20 @@ class Factorisation(NamedTuple):
     weak: Array
     """The rows of W along which the curvature is lost in the error of the products."""
 
-    @property
-    def is_semidefinite(self) -> Array:
-        return jnp.all((self.spectrum > 0) | self.weak)
+
+def inverse_factor(matrix: Array) -> Array:
+    """W with `W^T W` the inverse; NaN unless the matrix is positive semidefinite."""
+    # The shift is relative to each diagonal entry, so that it survives any scaling of the unknowns.
+    diagonal, eps = jnp.diagonal(matrix), jnp.finfo(matrix.dtype).eps
+    shift = jnp.where(diagonal == 0, diagonal.mean(), 4 * len(matrix) ** 0.5 * eps * diagonal)
+    return _inverse_cholesky(matrix + jnp.diag(shift))
 
 
-def factorise(matrix: Array, error: ArrayLike, units: Array | None = None) -> Factorisation:
+def _inverse_cholesky(matrix: Array) -> Array:
+    return solve_lower(jnp.linalg.cholesky(matrix, symmetrize_input=False), eye_like(matrix))
+
+
+def factorise(matrix: Array, error: ArrayLike, units: Array) -> Factorisation:
     """Equilibrate a Hessian and invert it: by Cholesky if it is safely definite, else by `eigh`.
 
     Args:
@@ -141,9 +149,7 @@ def factorise(matrix: Array, error: ArrayLike, units: Array | None = None) -> Fa
         error: the relative error of its entries.
         units: what to take for an unknown with no curvature at all.
     """
-    diagonal, identity = jnp.abs(jnp.diagonal(matrix)), jnp.eye(len(matrix), dtype=matrix.dtype)
-    if units is None:
-        units = jnp.where(jnp.any(diagonal > 0), jax.lax.rsqrt(diagonal.max()), 1)
+    diagonal = jnp.abs(jnp.diagonal(matrix))
     units = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), units)
     floor = jnp.asarray(_WEAK * error, matrix.dtype)
 
@@ -162,7 +168,7 @@ def factorise(matrix: Array, error: ArrayLike, units: Array | None = None) -> Fa
         factor, spectrum = roots[:, None] * vectors.T * balanced[None], values / largest
         return Factorisation(factor, balanced, spectrum, jnp.abs(spectrum) <= floor)
 
-    inverse = solve_lower(jnp.linalg.cholesky(scaled(units), symmetrize_input=False), identity)
+    inverse = _inverse_cholesky(scaled(units))
     ones = jnp.ones_like(units)
     definite = Factorisation(inverse * units[None], units, ones, ones < 0)
     # The trace of the inverse bounds the least eigenvalue.

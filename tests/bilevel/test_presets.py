@@ -230,7 +230,14 @@ def test_counts_equal_the_calls_really_made(name):
     )
     batches = (lambda key: jax.random.randint(key, (), 0, 7)) if noisy else None
     sol = rbo.solve(
-        problem, X0, Y0, solver=solver, batches=batches, key=jax.random.key(0), max_steps=9
+        problem,
+        X0,
+        Y0,
+        solver=solver,
+        batches=batches,
+        key=jax.random.key(0),
+        max_steps=9,
+        tol=1e-9,
     )
     jax.effects_barrier()
     f, g, hessian, cross = sol.counts
