@@ -14,7 +14,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import variables_of, zero_coordinates
 
 
-class Memory(NamedTuple):
+class DoubleLoopMemory(NamedTuple):
     inner: InnerMemory
     outer: optax.OptState
 
@@ -33,16 +33,22 @@ class DoubleLoop(OuterLoop):
     def is_stochastic(self) -> bool:
         return getattr(self.inner.estimator, "random", False)
 
-    def empty_memory(self, x: PyTree, y: PyTree) -> Memory:
+    def empty_memory(self, x: PyTree, y: PyTree) -> DoubleLoopMemory:
         inner = self.inner.empty_memory(variables_of(y), zero_coordinates(y, x))
-        return Memory(inner, self.outer.init(x))
+        return DoubleLoopMemory(inner, self.outer.init(x))
 
     def visit(
-        self, oracles: Oracles, x: Chart, y: Chart, memory: Memory, step: Array, enabled: Array
+        self,
+        oracles: Oracles,
+        x: Chart,
+        y: Chart,
+        memory: DoubleLoopMemory,
+        step: Array,
+        enabled: Array,
     ) -> tuple[Visit, Array]:
         found = self.inner.visit(oracles, x, y, memory.inner, step, enabled)
         h = found.estimate
         pending, outer = step_in_chart(
             self.outer, memory.outer, oracles.x_layout, x, h.value, h.gradient, None, step
         )
-        return found._replace(memory=Memory(found.memory, outer)), pending
+        return found._replace(memory=DoubleLoopMemory(found.memory, outer)), pending

@@ -1,8 +1,7 @@
 """The default stopping rule, which has no units.
 
 Gradients alone cannot tell a minimum from a stiff valley, a plateau or a saddle. So a run that
-seems done is reviewed with Hessian products, and what they cannot settle is tried. Every test
-compares a value with a value, or a step with the point, in the Hessian's own equilibration.
+seems done is reviewed with Hessian products, and what they cannot settle is tried.
 """
 
 from typing import NamedTuple
@@ -12,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.escape import Ray, find_lower
+from jaxopt_rbo.descent.assessment import assess, doubtful_rays, slight_gain, underflows
+from jaxopt_rbo.descent.escape import find_lower
 from jaxopt_rbo.descent.newton_model import NewtonModel, dense_model, diagonal_model
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.precision import Precision, relative_size
@@ -21,7 +21,8 @@ from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature
-from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
+from jaxopt_rbo.linalg.dense import dot
+from jaxopt_rbo.loop.inputs import MAX_COUNT
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -59,6 +60,7 @@ class _Record(NamedTuple):
     strikes: Array
     """Reviews in a row between which neither the value nor the gain has fallen."""
     by_differences: Array
+    """Whether automatic Hessian products have turned out not to be finite."""
 
 
 class Verdict(Termination):
@@ -75,14 +77,17 @@ class Verdict(Termination):
         effort = _Effort.of(oracle)
         model = Curvature.identity(size, oracle.dtype, effort.dense_limit)
         due = 2 * _model_cost(size) if model.is_dense else 2 * effort.least_products
-        # Differences of inexact gradients mean little until the gradient itself is small.
-        first = (
-            state.x.point,
-            state.x.magnitudes(),
-            state.steps,
-            jnp.int32(due if oracle.is_exact else 2**30),
+        record = _Record(
+            start=state.x.point,
+            start_magnitudes=state.x.magnitudes(),
+            steps=state.steps,
+            # Differences of inexact gradients mean little until the gradient itself is small.
+            due=jnp.int32(due if oracle.is_exact else MAX_COUNT),
+            value=unknown,
+            least_gain=unknown,
+            strikes=jnp.int32(0),
+            by_differences=jnp.bool_(False),
         )
-        record = _Record(*first, unknown, unknown, jnp.int32(0), jnp.bool_(False))
         return state._replace(record=jax.lax.stop_gradient(record), model=model)
 
     def check(self, oracle: Oracle, state: State) -> State:
@@ -96,14 +101,12 @@ class Verdict(Termination):
         # A review that is merely due waits for a move, so that it never cuts a line search short.
         moved = (state.steps > record.steps) & (state.steps < state.max_steps)
         due = moved & (state.progress.evaluations >= record.due)
-        return _seems_done(state, precision) | due | _underflows(state, precision), record._replace(
-            steps=state.steps
-        )
+        done = _seems_done(state, precision) | due | underflows(state, precision)
+        return done, record._replace(steps=state.steps)
 
     def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
-        wanted = (state.status == Status.CONVERGED) | (
-            state.is_stuck & (state.status == state.obstacle)
-        )
+        stuck = state.is_stuck & (state.status == state.obstacle)
+        wanted = (state.status == Status.CONVERGED) | stuck
         return when(wanted, lambda state: _review(solver, oracle, state, wanted), state)
 
 
@@ -136,26 +139,17 @@ def _seems_done(state: State, precision: Precision) -> Array:
     return (fallen & settled) | still
 
 
-def _underflows(state: State, precision: Precision) -> Array:
-    """Whether the value is about to round to zero, which would pass for a minimum."""
-    least = float(jnp.finfo(jnp.float64 if precision.eps < 1e-10 else jnp.float32).tiny)
-    # In float64, `norm` squares the entries of the gradient.
-    least = (least**0.5 if precision.eps < 1e-10 else least) / precision.eps
-    faded = jnp.minimum(least, precision.eps**2 * jnp.abs(state.progress.first_value))
-    return (state.value > 0) & (state.value < faded)
-
-
 def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> State:
     """Measure the curvature, try what it leaves in doubt, and end the run or send it on."""
     record, precision = state.record, oracle.precision
     ready = enabled & (state.is_stuck | _seems_done(state, precision) | (not solver.uses_model))
     model, preparation = _measure(oracle, state, ready)
-    found = _assess(oracle, state, model, ready | model.inverse.is_dense)
+    found = assess(oracle, state, model, ready | model.inverse.is_dense)
 
     trials = jnp.where(enabled & (found.plausible | found.halted), _Effort.of(oracle).trials, 0)
-    rays = _rays(state, model, found, trials, precision)
+    rays = doubtful_rays(state, model, found, trials, precision)
     rounding = 4 * precision.eps * dot(jnp.abs(state.gradient), state.x.magnitudes())
-    margin = _slight(state, precision) / 4 + rounding
+    margin = slight_gain(state, precision) / 4 + rounding
     lower, jump, calls = find_lower(oracle, state, rays, margin, model.firm_inverse)
 
     # Other solvers keep to their own steps, unless those have led to a stationary point.
@@ -165,7 +159,7 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     retries = ~jnp.isfinite(model.gain) & ~record.by_differences & oracle.is_exact
     goes_on = jumps | retries | (solver.uses_model & (found.strikes < _STRIKES))
     obstacle = first_status(
-        (_underflows(state, precision) & ~jumps, Status.DIVERGED),
+        (underflows(state, precision) & ~jumps, Status.DIVERGED),
         (goes_on, Status.RUNNING),
         (solver.uses_model & ~state.is_stuck, state.stall(precision)),
         otherwise=state.obstacle,
@@ -200,60 +194,6 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     return solver.resume(state)._replace(status=status)
 
 
-def _slight(state: State, precision: Precision) -> Array:
-    """A gain that a run which can get no further may leave behind."""
-    return precision.eps**0.55 * jnp.abs(state.value)
-
-
-class _Assessment(NamedTuple):
-    gain: Array
-    """The model's; infinite if there is none."""
-    size: Array
-    """The point's, in the model's units."""
-    strikes: Array
-    halted: Array
-    """Whether the run can get no further."""
-    clear: Array
-    """Whether the Newton step is short, and gains nothing."""
-    rounding: Array
-    """Whether rounding the point explains its gain."""
-    plausible: Array
-    """Whether the run has converged, unless a trial shows otherwise."""
-
-
-def _assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> _Assessment:
-    record, precision, eps = state.record, oracle.precision, oracle.precision.eps
-    gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
-    length, size, first_size = (
-        norm(vector / model.units)
-        for vector in (model.step, state.x.magnitudes(), record.start_magnitudes)
-    )
-    # A minimum at zero has no size of its own, so the start lends it a little.
-    short = length <= precision.step * (size + precision.step * first_size)
-    size += eps * first_size
-    # Where the minimum is infinitely far, steps stay long while their gain dies away.
-    negligible, shrinking = eps**0.75 * jnp.abs(state.value), gain < record.least_gain / 2
-    clear = (gain <= negligible) & (short | (shrinking & (record.least_gain <= negligible)))
-
-    fell = state.value < record.value - 8 * eps * jnp.abs(state.value)
-    strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
-    halted = state.is_stuck | (strikes > 0) | (solved & (length <= eps**0.85 * size))
-    # At a pole, the curvature is negative and would explain any gradient.
-    rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
-    # Across a kink, differences of gradients look like a huge curvature.
-    kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
-    plausible = clear | (
-        halted & ~kinked & ((model.firm_gain <= _slight(state, precision)) | rounding)
-    )
-    # A value that underflows has reached its least, unless the point is still on its way out.
-    inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
-    plausible |= _underflows(state, precision) & inward
-    if not (oracle.is_exact or model.inverse.is_dense):
-        # So few products, and such rough ones, only suggest directions. Trials must decide.
-        plausible |= state.grad_norm <= precision.gradient * state.progress.first_norm
-    return _Assessment(gain, size, strikes, halted, clear, rounding, plausible & (gain < jnp.inf))
-
-
 def _measure(oracle: Oracle, state: State, ready: Array) -> tuple[NewtonModel, PyTree]:
     """The model at the state's point. Unless the run is `ready`, a large one is only scaled."""
     magnitudes = state.x.magnitudes() + state.record.start_magnitudes
@@ -273,42 +213,3 @@ def _measure(oracle: Oracle, state: State, ready: Array) -> tuple[NewtonModel, P
     return diagonal_model(
         hessian, state.gradient, fallback, state.model.factor, budget, effort.rounds
     ), calls
-
-
-def _rays(
-    state: State, model: NewtonModel, found: _Assessment, trials: Array, precision: Precision
-) -> list[Ray]:
-    """Where to look before believing the model."""
-    x, value = state.x, jnp.abs(state.value)
-    reach, near, once = (
-        jnp.maximum(found.size, jnp.sqrt(value)),
-        precision.eps**0.25,
-        jnp.minimum(trials, 1),
-    )
-
-    def far(direction: Array) -> Array:
-        length = norm(direction / model.units)
-        return divide(direction, jnp.where(reach > 0, length / reach, norm(direction)))
-
-    random = model.units * noise(model.step.size, model.step.dtype)
-    random, downhill, level, ahead = jax.vmap(lambda m: far(x.project(m)))(
-        jnp.stack([random, model.downhill, model.level, model.step])
-    )
-    way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
-    newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
-    return [
-        Ray(
-            model.step, newton_trials, jnp.maximum(divide(reach, norm(model.step / model.units)), 1)
-        ),
-        Ray(downhill, trials),
-        Ray(-downhill, trials),
-        Ray(level, trials),
-        Ray(-level, trials),
-        # A slope with no curvature matters in the end, however slight it is.
-        Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
-        # Unknowns that no longer matter may have overshot on to a plateau.
-        Ray(jnp.where(model.flat, way_back, 0), trials),
-        # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
-        Ray(near * random, once),
-        Ray(near * ahead, once),
-    ]

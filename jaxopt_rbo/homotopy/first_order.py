@@ -29,7 +29,7 @@ _COLD = 0.01
 """Until t has fallen to this share of its start, a stationary point of f is no reason to stop."""
 
 
-class _Memory(NamedTuple):
+class _Smoothing(NamedTuple):
     stage: Stage
     kept: tuple[Leaves, Evaluation] | None = None
 
@@ -51,10 +51,10 @@ class Homotopy(StepRule, SelfEvaluating):
     def _first_stage(self, layout: Layout, x: Chart) -> Stage:
         return self.continuation.start(layout, x, self.scale.astype(x.dtype))
 
-    def init(self, objective: Objective, x: Chart) -> _Memory:
+    def init(self, objective: Objective, x: Chart) -> _Smoothing:
         unknown = jnp.full((), jnp.inf, x.dtype)
         none = x.point, Evaluation(unknown, objective.blank_aux, unknown + x.extent())
-        return _Memory(
+        return _Smoothing(
             self._first_stage(objective.layout, x), None if self.keep == "last" else none
         )
 
@@ -84,7 +84,7 @@ class Homotopy(StepRule, SelfEvaluating):
             )
             kept = select(new <= old, (x.point, here), kept)
         return Plan(
-            here, step, _Memory(stage, kept), state.counts.plus(gradients=1 + self._gradients)
+            here, step, _Smoothing(stage, kept), state.counts.plus(gradients=1 + self._gradients)
         )
 
     def _is_hot(self, state: State) -> Array:

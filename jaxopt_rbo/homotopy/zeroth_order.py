@@ -15,7 +15,7 @@ from jaxopt_rbo.loop.status import Status, first_status
 _TIES = 20
 
 
-class _Memory(NamedTuple):
+class _ValueMemory(NamedTuple):
     stage: Stage
     decay: Array
     ties: Array
@@ -44,19 +44,19 @@ class ZerothOrder(Strategy):
         power = 1 / 4 if self.differences.with_trace else 1 / 3
         return view.precision.eps**power * jnp.minimum(view.space.scale, 1)
 
-    def begin(self, view: View) -> _Memory:
+    def begin(self, view: View) -> _ValueMemory:
         t = view.space.scale
         fall = jnp.clip(self._floor(view) / t, view.precision.eps, 1)
         fitted = fall ** (1 / jnp.maximum(view.left, 1).astype(t.dtype))
         decay = jnp.where(view.left < ENDLESS, fitted, USUAL_DECAY)
-        return _Memory(
+        return _ValueMemory(
             self.continuation.start(view.space.layout, view.centre, t), decay, jnp.int32(0)
         )
 
-    def ask(self, memory: _Memory, view: View, seed: Array) -> tuple[Array, _Memory]:
+    def ask(self, memory: _ValueMemory, view: View, seed: Array) -> tuple[Array, _ValueMemory]:
         return memory.stage.t * self.differences.directions(seed, view.centre), memory
 
-    def tell(self, memory: _Memory, view: View, offsets: Array, values: Array) -> Turn:
+    def tell(self, memory: _ValueMemory, view: View, offsets: Array, values: Array) -> Turn:
         (stage, decay, ties), floor = memory, self._floor(view)
         found = self.differences.estimate(
             divide(offsets, stage.t), values, stage.t, view.centre.dimension
@@ -74,4 +74,4 @@ class ZerothOrder(Strategy):
             (hidden, Status.PRECISION_LIMIT),
             otherwise=Status.STALLED,
         )
-        return Turn(_Memory(new, decay, ties), jnp.where(runaway, 0, step), status)
+        return Turn(_ValueMemory(new, decay, ties), jnp.where(runaway, 0, step), status)

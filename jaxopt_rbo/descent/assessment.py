@@ -1,0 +1,120 @@
+"""The tests of the verdict: whether a Newton model shows a minimum, and where to doubt it.
+
+Each compares a value with a value, or a step with the point in the model's own units.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxopt_rbo.descent.escape import Ray
+from jaxopt_rbo.descent.newton_model import NewtonModel
+from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.precision import Precision
+from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
+from jaxopt_rbo.loop.status import Status
+
+
+class Assessment(NamedTuple):
+    gain: Array
+    """The model's; infinite if there is none."""
+    size: Array
+    """The point's, in the model's units."""
+    strikes: Array
+    halted: Array
+    """Whether the run can get no further."""
+    clear: Array
+    """Whether the Newton step is short, and gains nothing."""
+    rounding: Array
+    """Whether rounding the point explains its gain."""
+    plausible: Array
+    """Whether the run has converged, unless a trial shows otherwise."""
+
+
+def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> Assessment:
+    record, precision, eps = state.record, oracle.precision, oracle.precision.eps
+    gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
+    length, size, first_size = (
+        norm(vector / model.units)
+        for vector in (model.step, state.x.magnitudes(), record.start_magnitudes)
+    )
+    # A minimum at zero has no size of its own, so the start lends it a little.
+    short = length <= precision.step * (size + precision.step * first_size)
+    size += eps * first_size
+    # Where the minimum is infinitely far, steps stay long while their gain dies away.
+    negligible, shrinking = eps**0.75 * jnp.abs(state.value), gain < record.least_gain / 2
+    clear = (gain <= negligible) & (short | (shrinking & (record.least_gain <= negligible)))
+
+    fell = state.value < record.value - 8 * eps * jnp.abs(state.value)
+    strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
+    halted = state.is_stuck | (strikes > 0) | (solved & (length <= eps**0.85 * size))
+    # At a pole, the curvature is negative and would explain any gradient.
+    rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
+    # Across a kink, differences of gradients look like a huge curvature.
+    kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
+    plausible = clear | (
+        halted & ~kinked & ((model.firm_gain <= slight_gain(state, precision)) | rounding)
+    )
+    # A value that underflows has reached its least, unless the point is still on its way out.
+    inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
+    plausible |= underflows(state, precision) & inward
+    if not (oracle.is_exact or model.inverse.is_dense):
+        # So few products, and such rough ones, only suggest directions. Trials must decide.
+        plausible |= state.grad_norm <= precision.gradient * state.progress.first_norm
+    return Assessment(gain, size, strikes, halted, clear, rounding, plausible & (gain < jnp.inf))
+
+
+def slight_gain(state: State, precision: Precision) -> Array:
+    """A gain that a run which can get no further may leave behind."""
+    return precision.eps**0.55 * jnp.abs(state.value)
+
+
+def underflows(state: State, precision: Precision) -> Array:
+    """Whether the value is about to round to zero, which would pass for a minimum."""
+    least = float(jnp.finfo(jnp.float64 if precision.eps < 1e-10 else jnp.float32).tiny)
+    # In float64, `norm` squares the entries of the gradient.
+    least = (least**0.5 if precision.eps < 1e-10 else least) / precision.eps
+    faded = jnp.minimum(least, precision.eps**2 * jnp.abs(state.progress.first_value))
+    return (state.value > 0) & (state.value < faded)
+
+
+def doubtful_rays(
+    state: State, model: NewtonModel, found: Assessment, trials: Array, precision: Precision
+) -> list[Ray]:
+    """Where to look before believing the model."""
+    x, value = state.x, jnp.abs(state.value)
+    reach, near, once = (
+        jnp.maximum(found.size, jnp.sqrt(value)),
+        precision.eps**0.25,
+        jnp.minimum(trials, 1),
+    )
+
+    def far(direction: Array) -> Array:
+        length = norm(direction / model.units)
+        return divide(direction, jnp.where(reach > 0, length / reach, norm(direction)))
+
+    random = model.units * noise(model.step.size, model.step.dtype)
+    random, downhill, level, ahead = jax.vmap(lambda m: far(x.project(m)))(
+        jnp.stack([random, model.downhill, model.level, model.step])
+    )
+    way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
+    newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
+    return [
+        Ray(
+            model.step, newton_trials, jnp.maximum(divide(reach, norm(model.step / model.units)), 1)
+        ),
+        Ray(downhill, trials),
+        Ray(-downhill, trials),
+        Ray(level, trials),
+        Ray(-level, trials),
+        # A slope with no curvature matters in the end, however slight it is.
+        Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
+        # Unknowns that no longer matter may have overshot on to a plateau.
+        Ray(jnp.where(model.flat, way_back, 0), trials),
+        # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
+        Ray(near * random, once),
+        Ray(near * ahead, once),
+    ]
