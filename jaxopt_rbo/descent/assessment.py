@@ -26,6 +26,7 @@ class Assessment(NamedTuple):
     strikes: Array
     halted: Array
     """Whether the run can get no further."""
+    short: Array
     clear: Array
     """Whether the Newton step is short, and gains nothing."""
     rounding: Array
@@ -53,6 +54,8 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
     halted = state.is_stuck | (strikes > 0) | (solved & (length <= eps**0.85 * size))
     # At a pole, the curvature is negative and would explain any gradient.
     rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
+    # Nor does rounding excuse a valley that it hides, unless the whole value is rounding.
+    rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.firm_gain)
     # Across a kink, differences of gradients look like a huge curvature.
     kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
     plausible = clear | (
@@ -64,7 +67,9 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
     if not (oracle.is_exact or model.inverse.is_dense):
         # So few products, and such rough ones, only suggest directions. Trials must decide.
         plausible |= state.grad_norm <= precision.gradient * state.progress.first_norm
-    return Assessment(gain, size, strikes, halted, clear, rounding, plausible & (gain < jnp.inf))
+    return Assessment(
+        gain, size, strikes, halted, short, clear, rounding, plausible & (gain < jnp.inf)
+    )
 
 
 def slight_gain(state: State, precision: Precision) -> Array:
@@ -97,19 +102,18 @@ def doubtful_rays(
         return divide(direction, jnp.where(reach > 0, length / reach, norm(direction)))
 
     random = model.units * noise(model.step.size, model.step.dtype)
-    random, downhill, level, ahead = jax.vmap(lambda m: far(x.project(m)))(
-        jnp.stack([random, model.downhill, model.level, model.step])
-    )
+    directions = jnp.concatenate([jnp.stack([random, model.step, model.level]), model.downhill])
+    random, ahead, *doubtful = jax.vmap(lambda m: far(x.project(m)))(directions)
+    # A residual that is rounded in proportion to the point changes the value by about this much.
+    drift = precision.eps * norm(model.valley / model.units) * jnp.sqrt(value)
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
     newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
     return [
         Ray(
             model.step, newton_trials, jnp.maximum(divide(reach, norm(model.step / model.units)), 1)
         ),
-        Ray(downhill, trials),
-        Ray(-downhill, trials),
-        Ray(level, trials),
-        Ray(-level, trials),
+        *(Ray(sign * direction, trials) for direction in doubtful[::-1] for sign in (1, -1)),
+        Ray(model.valley, trials, noise=drift),
         # A slope with no curvature matters in the end, however slight it is.
         Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
         # Unknowns that no longer matter may have overshot on to a plateau.

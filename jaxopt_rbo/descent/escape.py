@@ -14,8 +14,8 @@ from jaxopt_rbo.linalg.dense import dot
 from jaxopt_rbo.loop.status import Status
 
 _CORRECTIONS = 3
-_RESOLUTION = 1.5
-"""A ray is given up once the length at which the value starts to rise is known to this factor."""
+_EDGE = 100
+"""A ray is given up at a rise of no more than this many margins: there the value starts to move."""
 
 
 class Ray(NamedTuple):
@@ -24,6 +24,8 @@ class Ray(NamedTuple):
     direction: Array
     trials: Array | int
     longest: Array | float = 1.0
+    noise: Array | float = 0.0
+    """What the rounding of a point so far away adds to the margin, for a step of 1."""
 
 
 class _Search(NamedTuple):
@@ -61,7 +63,7 @@ def find_lower(
     directions = jnp.stack([ray.direction for ray in rays])
     usable = jnp.any(directions != 0, 1) & jnp.all(jnp.isfinite(directions), 1)
     allowed = jnp.where(usable, jnp.array([ray.trials for ray in rays], jnp.int32), 0)
-    longest = jnp.array([ray.longest for ray in rays], margin.dtype)
+    longest, noise = jnp.array([ray[2:] for ray in rays], margin.dtype).T
     numbers, one = jnp.arange(len(rays), dtype=jnp.int32), jnp.ones_like(margin)
 
     def start(after: Array, calls: PyTree) -> _Search:
@@ -79,9 +81,10 @@ def find_lower(
         sound = x.is_sound() & (there.fault == Status.RUNNING) & jnp.isfinite(there.gradient).all()
         rise = jnp.where(sound, there.value - state.value, jnp.nan)
 
+        least = margin + search.size * noise[search.ray]
         seen = state.x.mirror(step, there.gradient)
         # A value that has come back up to where it was still has a slope.
-        level = (jnp.abs(rise) <= margin) & (dot(seen, step) <= 32 * margin)
+        level = (jnp.abs(rise) <= least) & (dot(seen, step) <= 32 * least)
         low, high = (
             jnp.where(level, search.size, search.low),
             jnp.where(level, search.high, search.size),
@@ -91,7 +94,8 @@ def find_lower(
         size = jnp.where(high < jnp.inf, between, jnp.maximum(4 * low, low**2))
         size = jnp.minimum(size, longest[search.ray])
         trials = search.trials + 1
-        spent = (trials >= allowed[search.ray]) | (size <= low) | (high <= _RESOLUTION * low)
+        at_edge = ~level & (rise <= _EDGE * least) & (low > 0)
+        spent = (trials >= allowed[search.ray]) | (size <= low) | at_edge
         fresh = start(search.ray, search.calls)
         onward = fresh._replace(ray=search.ray, trials=trials, size=size, low=low, high=high)
 
@@ -99,13 +103,13 @@ def find_lower(
         if valley is not None:
             back = valley.apply(seen)
             expected = dot(seen, back) / 2
-            strayed = (rise > margin) & (rise < 2 * expected) & (expected < 4 * rise)
+            strayed = (rise > least) & (rise < 2 * expected) & (expected < 4 * rise)
             strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > _CORRECTIONS)
             corrected = search._replace(
                 offset=search.offset - back, corrections=search.corrections + 1
             )
         outcomes = [search._replace(found=jnp.bool_(True)), corrected, fresh, onward]
-        first = jnp.argmax(jnp.stack([rise < -margin, strayed, spent, jnp.bool_(True)]))
+        first = jnp.argmax(jnp.stack([rise < -least, strayed, spent, jnp.bool_(True)]))
         return jax.lax.switch(first, [lambda outcome=outcome: outcome for outcome in outcomes])
 
     end = jax.lax.while_loop(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, cg, probe_tolerance
 from jaxopt_rbo.linalg.curvature import Curvature, Hessian, equilibrate, factorise
 from jaxopt_rbo.linalg.dense import dot, matmul, noise
@@ -26,35 +27,60 @@ class NewtonModel(NamedTuple):
     firm_inverse: Curvature | None
     """The inverse on those directions alone, where it is known."""
     downhill: Array
-    """A direction of negative curvature."""
+    """Directions of negative curvature, as rows."""
     level: Array
     """A direction whose curvature is lost in the error of the products."""
+    valley: Array
+    """The Newton step from a second look at those directions, which is only worth a trial."""
     flat: Array
     """The unknowns with no curvature at all."""
     calls: PyTree
 
 
-def dense_model(hessian: Hessian, gradient: Array, fallback: Array) -> NewtonModel:
-    """From the whole Hessian. `fallback` gives the units of unknowns with no curvature."""
+def dense_model(hessian: Hessian, gradient: Array, fallback: Array, largest: Array) -> NewtonModel:
+    """From the whole Hessian.
+
+    Args:
+        hessian: the products.
+        gradient: that at the same point.
+        fallback: the units of unknowns with no curvature.
+        largest: units in which a step that changes the value much is as large as the point.
+    """
     matrix, calls = hessian.matrix(gradient.size, gradient.dtype)
     flat = jnp.all(matrix == 0, 1)
     # A slope with no curvature gets a step of its unit, and must not look like a symmetry.
     matrix += jnp.diag(jnp.where(flat & (gradient != 0), (1 / fallback) ** 2, 0))
     factor, units, spectrum, weak = factorise(matrix, hessian.error, fallback)
     slopes, firm = matmul(factor, gradient), jnp.where(weak[:, None], 0, factor)
-    # The rows of the factor grow as curvature falls, so this weighs them by the curvature itself.
-    negative = jnp.where(weak, 0, jnp.maximum(-spectrum, 0)) ** 1.5
-    mixtures = jnp.stack(
-        [
-            -slopes,
-            jnp.where(slopes > 0, -negative, negative),
-            jnp.where(weak, noise(gradient.size, gradient.dtype), 0),
-        ]
-    )
-    step, downhill, level = matmul(mixtures, factor)
+    level = matmul(jnp.where(weak, noise(gradient.size, gradient.dtype), 0), factor)
+    negative = ~weak & (spectrum < 0)
+
+    def modest(_: PyTree) -> tuple[Array, Array]:
+        # An unknown that hardly matters has a huge unit, and swamps every eigenvector.
+        scale = jnp.minimum(units, largest)
+        values, vectors = jnp.linalg.eigh(scale[:, None] * matrix * scale[None])
+        rows, stiff = vectors.T * scale[None], values > -values[0]
+        return rows[0], jnp.where(stiff, jax.lax.rsqrt(values), 0)[:, None] * rows
+
+    other, firm = when(negative[0], modest, (jnp.zeros_like(gradient), firm))
+    downhill = jnp.stack([jnp.where(negative[0], factor[0], 0), other])
+    downhill = jnp.where(matmul(downhill, gradient)[:, None] > 0, -downhill, downhill)
+
+    def second_look(_: PyTree) -> tuple[Array, PyTree]:
+        # Rounding is relative to each product, so in the basis W it hides far less.
+        products, more = hessian.times(factor)
+        values, vectors = jnp.linalg.eigh(matmul(products, factor.T))
+        weights = matmul(slopes, vectors) / jnp.maximum(jnp.abs(values), 4 * hessian.error)
+        return -matmul(matmul(vectors, weights), factor), jax.tree.map(jnp.add, calls, more)
+
+    step, valley = -matmul(slopes, factor), jnp.zeros_like(gradient)
+    if hessian.batches:
+        valley, calls = when(jnp.any(weak), second_look, (valley, calls))
     gains = dot(slopes, slopes), dot(slopes, jnp.where(weak, 0, slopes))
     inverse, firm_inverse = (Curvature(rows, jnp.bool_(True)) for rows in (factor, firm))
-    return NewtonModel(inverse, units, step, *gains, firm_inverse, downhill, level, flat, calls)
+    return NewtonModel(
+        inverse, units, step, *gains, firm_inverse, downhill, level, valley, flat, calls
+    )
 
 
 def diagonal_model(
@@ -95,4 +121,6 @@ def diagonal_model(
     step = jnp.where(flat | jnp.all(solutions[1] == 0), plain, solutions[1])
     gain = jnp.where(jnp.any(flags == CGFlag.NON_FINITE), jnp.nan, -dot(gradient, step))
     downhill = jnp.where(dot(gradient, downhill) > 0, -downhill, downhill)
-    return NewtonModel(inverse, units, step, gain, gain, None, downhill, level, flat, calls)
+    return NewtonModel(
+        inverse, units, step, gain, gain, None, downhill[None], level, 0 * step, flat, calls
+    )

@@ -44,7 +44,7 @@ class _Effort(NamedTuple):
     @classmethod
     def of(cls, oracle: Oracle) -> "_Effort":
         # Each product of an inexact oracle takes whole inner solves.
-        return cls(DENSE_LIMIT, 12, 50, 2, 12) if oracle.is_exact else cls(32, 3, 8, 8, 6)
+        return cls(DENSE_LIMIT, 12, 50, 2, 24) if oracle.is_exact else cls(32, 3, 8, 8, 6)
 
 
 class _Record(NamedTuple):
@@ -161,6 +161,13 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     obstacle = first_status(
         (underflows(state, precision) & ~jumps, Status.DIVERGED),
         (goes_on, Status.RUNNING),
+        # The Newton step is long and promises much, so it is not rounding that stops it.
+        (
+            solver.uses_model
+            & ~found.short
+            & (model.firm_gain > precision.step * jnp.abs(state.value)),
+            Status.STALLED,
+        ),
         (solver.uses_model & ~state.is_stuck, state.stall(precision)),
         otherwise=state.obstacle,
     )
@@ -206,7 +213,8 @@ def _measure(oracle: Oracle, state: State, ready: Array) -> tuple[NewtonModel, P
     fallback = magnitudes * jax.lax.rsqrt(jnp.where(change > 0, change, 1))
     assert state.model is not None
     if state.model.is_dense:
-        return dense_model(hessian, state.gradient, fallback), calls
+        largest = magnitudes * jax.lax.rsqrt(jnp.abs(state.value))
+        return dense_model(hessian, state.gradient, fallback, largest), calls
     effort = _Effort.of(oracle)
     earned = state.progress.evaluations // effort.evaluations_per_product
     budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)

@@ -135,6 +135,52 @@ def test_stationary_points_that_no_curvature_shows(dtype):
         assert_allclose(sol.value, least, rtol=1e-5)
 
 
+def mixture(p, data):
+    parts = -(((data - p[:2, None]) / jnp.exp(p[2:4, None])) ** 2) / 2 - p[2:4, None]
+    weights = jax.nn.log_sigmoid(jnp.stack([p[4], -p[4]]))
+    return -jnp.mean(jax.nn.logsumexp(parts + weights[:, None], 0))
+
+
+def test_a_mixture_parts_its_equal_components(dtype):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        data = dtype(np.r_[rng.normal(54, 6, 100), rng.normal(80, 6, 170)])
+        sol = rbo.minimize(mixture, np.zeros(5, dtype), (data,))
+        assert sol.converged
+        assert_allclose(np.sort(sol.x[:2]), [54, 80], atol=2)
+
+
+def test_a_decay_rate_comes_back_from_its_plateau():
+    times = np.linspace(50, 500, 100, dtype=f32)
+    counts = 500 * np.exp(-times / 100) + 20
+    sol = rbo.minimize(
+        lambda p: jnp.mean((p[0] * jnp.exp(-p[1] * times) + p[2] - counts) ** 2), np.ones(3, f32)
+    )
+    assert sol.converged
+    assert_allclose(sol.x, [500, 0.01, 20], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("first", "span"), [(1900, 120), (100, 10)])
+def test_a_cubic_whose_hessian_is_singular_in_float32(first, span):
+    u = np.linspace(0, 1, 200)
+    targets = 3 + 2 * u + 5 * u**2 - 6 * u**3 + 0.1 * np.random.default_rng(0).normal(size=200)
+    sol = rbo.minimize(
+        misfit, np.zeros(4, f32), (f32(np.vander(first + span * u, 4)), f32(targets))
+    )
+    assert_allclose(sol.value, np.linalg.lstsq(np.vander(u, 4), targets)[1], rtol=1e-2)
+
+
+def test_duplicate_columns_converge_without_drifting_apart():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        base, targets = rng.normal(size=(200, 3)), rng.normal(size=200)
+        matrix = np.c_[base, base[:, 0] + base[:, 1]]
+        sol = rbo.minimize(misfit, np.zeros(4, f32), (f32(matrix), f32(targets)))
+        assert sol.converged
+        assert_allclose(sol.value, np.linalg.lstsq(base, targets)[1], rtol=1e-5)
+        assert np.abs(sol.x).max() < 1
+
+
 def test_the_cut_locus_is_left():
     rotations, manifold = f32([np.eye(3), np.diag([1, -1, -1])]), rbo.SpecialOrthogonal()
     sol = rbo.minimize(
