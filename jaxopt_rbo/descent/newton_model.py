@@ -37,14 +37,17 @@ class NewtonModel(NamedTuple):
     calls: PyTree
 
 
-def dense_model(hessian: Hessian, gradient: Array, fallback: Array, largest: Array) -> NewtonModel:
+def dense_model(
+    hessian: Hessian, gradient: Array, fallback: Array, magnitudes: Array, value: Array
+) -> NewtonModel:
     """From the whole Hessian.
 
     Args:
         hessian: the products.
         gradient: that at the same point.
         fallback: the units of unknowns with no curvature.
-        largest: units in which a step that changes the value much is as large as the point.
+        magnitudes: a typical size for each unknown.
+        value: the size of the objective there.
     """
     matrix, calls = hessian.matrix(gradient.size, gradient.dtype)
     flat = jnp.all(matrix == 0, 1)
@@ -57,7 +60,7 @@ def dense_model(hessian: Hessian, gradient: Array, fallback: Array, largest: Arr
 
     def modest(_: PyTree) -> tuple[Array, Array]:
         # An unknown that hardly matters has a huge unit, and swamps every eigenvector.
-        scale = jnp.minimum(units, largest)
+        scale = jnp.minimum(units, magnitudes * jax.lax.rsqrt(value))
         values, vectors = jnp.linalg.eigh(scale[:, None] * matrix * scale[None])
         rows, stiff = vectors.T * scale[None], values > -values[0]
         return rows[0], jnp.where(stiff, jax.lax.rsqrt(values), 0)[:, None] * rows
@@ -73,11 +76,15 @@ def dense_model(hessian: Hessian, gradient: Array, fallback: Array, largest: Arr
         weights = matmul(slopes, vectors) / jnp.maximum(jnp.abs(values), 4 * hessian.error)
         return -matmul(matmul(vectors, weights), factor), jax.tree.map(jnp.add, calls, more)
 
-    step, valley = -matmul(slopes, factor), jnp.zeros_like(gradient)
+    valley = jnp.zeros_like(gradient)
     if hessian.batches:
         valley, calls = when(jnp.any(weak), second_look, (valley, calls))
     gains = dot(slopes, slopes), dot(slopes, jnp.where(weak, 0, slopes))
-    inverse, firm_inverse = (Curvature(rows, jnp.bool_(True)) for rows in (factor, firm))
+    # Where they promise nothing, weak directions are symmetries, and steps would only drift there.
+    idle = weak & (gains[0] - gains[1] <= jnp.finfo(value.dtype).eps * value)
+    kept = jnp.where(idle[:, None], 0, factor)
+    step = -matmul(slopes, kept)
+    inverse, firm_inverse = (Curvature(rows, jnp.bool_(True)) for rows in (kept, firm))
     return NewtonModel(
         inverse, units, step, *gains, firm_inverse, downhill, level, valley, flat, calls
     )

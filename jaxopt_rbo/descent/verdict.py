@@ -213,8 +213,9 @@ def _measure(oracle: Oracle, state: State, ready: Array) -> tuple[NewtonModel, P
     fallback = magnitudes * jax.lax.rsqrt(jnp.where(change > 0, change, 1))
     assert state.model is not None
     if state.model.is_dense:
-        largest = magnitudes * jax.lax.rsqrt(jnp.abs(state.value))
-        return dense_model(hessian, state.gradient, fallback, largest), calls
+        return dense_model(
+            hessian, state.gradient, fallback, magnitudes, jnp.abs(state.value)
+        ), calls
     effort = _Effort.of(oracle)
     earned = state.progress.evaluations // effort.evaluations_per_product
     budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)
