@@ -69,7 +69,6 @@ class ConfinedLBFGS(LBFGS):
         pairs = pairs.push(step, change, moved).forget(moved & (norm(step) < _ALIGNMENT * length))
         return state._replace(
             memory=state.memory._replace(pairs=pairs, learned=box),
-            progress=state.progress.bend(step, change, state.x.extent(), moved, oracle.precision),
             task=jnp.where(labours & ~state.cache.careful, Task.EVALUATE, state.task).astype(
                 jnp.int32
             ),

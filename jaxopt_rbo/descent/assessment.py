@@ -55,7 +55,7 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
     # At a pole, the curvature is negative and would explain any gradient.
     rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
     # Nor does rounding excuse a valley that it hides, unless the whole value is rounding.
-    rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.firm_gain)
+    rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.gain)
     # Across a kink, differences of gradients look like a huge curvature.
     kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
     plausible = clear | (
@@ -64,9 +64,16 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
     # A value that underflows has reached its least, unless the point is still on its way out.
     inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
     plausible |= underflows(state, precision) & inward
-    if not (oracle.is_exact or model.inverse.is_dense):
-        # So few products, and such rough ones, only suggest directions. Trials must decide.
-        plausible |= state.grad_norm <= precision.gradient * state.progress.first_norm
+    if not oracle.is_exact:
+        # Rough products can err either way, so a doubtful model needs a fallen gradient beside it.
+        # A large one only suggests directions, and trials must decide.
+        fallen = state.grad_norm <= precision.gradient * state.progress.first_norm
+        explained = state.grad_norm <= state.progress.curvature * precision.cancellation(
+            norm(state.x.extent())
+        )
+        sure = short & jnp.all(model.downhill == 0) if model.inverse.is_dense else explained
+        plausible |= halted & explained & (not model.inverse.is_dense)
+        plausible = jnp.where(fallen, plausible | (not model.inverse.is_dense), plausible & sure)
     return Assessment(
         gain, size, strikes, halted, short, clear, rounding, plausible & (gain < jnp.inf)
     )
@@ -75,6 +82,18 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
 def slight_gain(state: State, precision: Precision) -> Array:
     """A gain that a run which can get no further may leave behind."""
     return precision.eps**0.55 * jnp.abs(state.value)
+
+
+def restrained(oracle: Oracle, state: State, step: Array, promise: Array | float = 0.0) -> Array:
+    """For an inexact oracle, the step with no entry beyond its own size unless it has promise.
+
+    A weight that has saturated has no curvature to speak of, and would be thrown out of range.
+    """
+    if oracle.is_exact:
+        return step
+    sizes = state.x.magnitudes() + state.record.start_magnitudes
+    free = (sizes == 0) | (promise > oracle.precision.step * jnp.abs(state.value))
+    return jnp.where(free, step, jnp.clip(step, -sizes, sizes))
 
 
 def underflows(state: State, precision: Precision) -> Array:
@@ -87,10 +106,10 @@ def underflows(state: State, precision: Precision) -> Array:
 
 
 def doubtful_rays(
-    state: State, model: NewtonModel, found: Assessment, trials: Array, precision: Precision
+    oracle: Oracle, state: State, model: NewtonModel, found: Assessment, trials: Array
 ) -> list[Ray]:
     """Where to look before believing the model."""
-    x, value = state.x, jnp.abs(state.value)
+    x, value, precision = state.x, jnp.abs(state.value), oracle.precision
     reach, near, once = (
         jnp.maximum(found.size, jnp.sqrt(value)),
         precision.eps**0.25,
@@ -103,7 +122,9 @@ def doubtful_rays(
 
     random = model.units * noise(model.step.size, model.step.dtype)
     directions = jnp.concatenate([jnp.stack([random, model.step, model.level]), model.downhill])
-    random, ahead, *doubtful = jax.vmap(lambda m: far(x.project(m)))(directions)
+    random, ahead, *doubtful = jax.vmap(
+        lambda m: x.project(restrained(oracle, state, far(x.project(m))))
+    )(directions)
     # A residual that is rounded in proportion to the point changes the value by about this much.
     drift = precision.eps * norm(model.valley / model.units) * jnp.sqrt(value)
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))

@@ -80,6 +80,12 @@ class LineSearchMethod(Resumable):
         change = before.x.mirror(step, there.gradient) - before.gradient
         step, change = (before.x.mirror(step, vector) for vector in (step, change))
         state = state._replace(memory=SearchMemory(pairs, recent, bracket, learned))
+        if not oracle.is_exact:
+            wanted = moved | (state.progress.curvature == 0)
+            progress = state.progress.bend(
+                step, state.x.project(change), state.x.extent(), wanted, precision
+            )
+            state = state._replace(progress=progress)
         state = self.direction.update(oracle, state, step, change, moved, taken)
 
         def restart() -> tuple[Array, Bracket]:

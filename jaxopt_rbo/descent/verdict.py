@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.assessment import assess, doubtful_rays, slight_gain, underflows
+from jaxopt_rbo.descent.assessment import assess, doubtful_rays, restrained, slight_gain, underflows
 from jaxopt_rbo.descent.escape import find_lower
 from jaxopt_rbo.descent.newton_model import NewtonModel, dense_model, diagonal_model
 from jaxopt_rbo.descent.oracle import Oracle
@@ -146,10 +146,15 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     model, preparation = _measure(oracle, state, ready)
     found = assess(oracle, state, model, ready | model.inverse.is_dense)
 
+    model = model._replace(step=restrained(oracle, state, model.step, -state.gradient * model.step))
     trials = jnp.where(enabled & (found.plausible | found.halted), _Effort.of(oracle).trials, 0)
-    rays = doubtful_rays(state, model, found, trials, precision)
+    rays = doubtful_rays(oracle, state, model, found, trials)
     rounding = 4 * precision.eps * dot(jnp.abs(state.gradient), state.x.magnitudes())
-    margin = slight_gain(state, precision) / 4 + rounding
+    # A diagonal from a few inexact products is too rough to steer by, or to chase small gains with.
+    rough = not (oracle.is_exact or model.inverse.is_dense)
+    margin = rounding + (
+        precision.step * jnp.abs(state.value) if rough else slight_gain(state, precision) / 4
+    )
     lower, jump, calls = find_lower(oracle, state, rays, margin, model.firm_inverse)
 
     # Other solvers keep to their own steps, unless those have led to a stationary point.
@@ -183,7 +188,12 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     )
     progress = select(goes_on, state.progress.forget_records(), state.progress)
     target = jnp.where(jumps, jnp.inf, jnp.minimum(progress.target, state.grad_norm / 3))
-    follows = solver.uses_model & (found.gain < jnp.inf)
+    if not oracle.is_exact:
+        # A run that leaves its stationary start takes its scale from the next point.
+        first_norm = jnp.where(jumps & (state.steps == 0), jnp.inf, progress.first_norm)
+        target = jnp.where(jumps, precision.gradient * first_norm, target)
+        progress = progress._replace(first_norm=first_norm)
+    follows = solver.uses_model & (found.gain < jnp.inf) & (not rough)
     direction = jnp.where(follows, state.x.shortened(state.x.project(model.step)), state.direction)
     state = state._replace(
         counts=jax.tree.map(
@@ -194,7 +204,9 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
         obstacle=obstacle,
         progress=progress._replace(target=target),
         record=record,
-        model=select(jnp.isfinite(model.inverse.factor).all(), model.inverse, state.model),
+        model=select(
+            jnp.isfinite(model.inverse.factor).all() & (not rough), model.inverse, state.model
+        ),
     )
     converged = found.plausible & ~lower
     status = first_status((converged, Status.CONVERGED), otherwise=state.limit)
