@@ -62,14 +62,12 @@ class Hypergradient(Oracle):
     def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
         trying, careful = state.task == Task.TRY, state.cache.careful
         forecast = -dot(state.gradient, step)
+        # A jump can change the lower problem so much that nothing less than a certificate holds.
+        certifies = (state.task == Task.CERTIFY) | (state.task == Task.JUMP)
         # The verdict takes differences from a certified gradient, so it needs a sharper one.
-        sharp = (state.task == Task.JUMP) | (
-            (state.task == Task.CERTIFY) & (state.model is not None)
-        )
+        sharp = certifies & (state.model is not None)
         accuracy = Accuracy(
-            level=jnp.where(
-                state.task == Task.CERTIFY, CERTIFY, jnp.where(careful, CAREFUL, LOOSE)
-            ),
+            level=jnp.where(certifies, CERTIFY, jnp.where(careful, CAREFUL, LOOSE)),
             relative=jnp.where(sharp, 0.01, jnp.where(careful, 0.1, 0.3)),
             tol=jnp.where(state.progress.target < jnp.inf, state.progress.target, 0),
             value=jnp.where(trying, 0.1 * forecast, jnp.inf),

@@ -67,7 +67,7 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
     if not oracle.is_exact:
         # Rough products can err either way, so a doubtful model needs a fallen gradient beside it.
         # A large one only suggests directions, and trials must decide.
-        fallen = state.grad_norm <= precision.gradient * state.progress.first_norm
+        fallen = oracle.gradient_bound(state) <= precision.gradient * state.progress.first_norm
         explained = state.grad_norm <= state.progress.curvature * precision.cancellation(
             norm(state.x.extent())
         )

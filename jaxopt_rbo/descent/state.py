@@ -22,7 +22,7 @@ class Task(enum.IntEnum):
     TRY = 0
     """A step of its own."""
     JUMP = 1
-    """The whole of `direction`, which is known to lead downhill."""
+    """The whole of `direction`, along which a review has seen a lower value."""
     EVALUATE = 2
     """The present point: the start, or one whose evaluation was too loose."""
     CERTIFY = 3

@@ -42,15 +42,16 @@ def take(
         precision: that of the objective.
     """
     first, fault = state.steps < 0, there.fault
-    moves = jnp.where(state.task == Task.TRY, accepted, state.task == Task.JUMP) | first
-    taken = moves | ((state.task != Task.TRY) & (fault == Status.RUNNING))
+    lands = (state.task == Task.JUMP) & (there.value < state.value) & (fault == Status.RUNNING)
+    moves, in_place = ((state.task == Task.TRY) & accepted) | lands | first, state.task > Task.JUMP
+    taken = moves | (in_place & (fault == Status.RUNNING))
     grad_norm = norm(there.gradient)
     # A record set by a loose evaluation may be false, and no true value would ever beat it.
     kept = select(state.task == Task.EVALUATE, state.progress.forget_records(), state.progress)
     x, here, grad_norm = select(
         taken, (x, there, grad_norm), (state.x, state.here, state.grad_norm)
     )
-    failed = (state.task != Task.TRY) & (fault != Status.RUNNING)
+    failed = in_place & (fault != Status.RUNNING)
     state = state._replace(
         x=x,
         here=here,

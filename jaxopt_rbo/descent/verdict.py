@@ -52,6 +52,8 @@ class _Record(NamedTuple):
     start_magnitudes: Array
     steps: Array
     """The moves made up to the last evaluation."""
+    jumped_at: Array
+    """The same at the last review that found a lower point."""
     due: Array
     """The count of evaluations at which to measure the curvature, done or not."""
     value: Array
@@ -81,6 +83,7 @@ class Verdict(Termination):
             start=state.x.point,
             start_magnitudes=state.x.magnitudes(),
             steps=state.steps,
+            jumped_at=state.steps,
             # Differences of inexact gradients mean little until the gradient itself is small.
             due=jnp.int32(due if oracle.is_exact else MAX_COUNT),
             value=unknown,
@@ -157,6 +160,8 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     )
     lower, jump, calls = find_lower(oracle, state, rays, margin, model.firm_inverse)
 
+    # A jump that the solver did not take was an error of inner solves.
+    lower &= state.steps != record.jumped_at
     # Other solvers keep to their own steps, unless those have led to a stationary point.
     gained = state.progress.first_value - state.value
     saddle = jnp.any(model.downhill != 0) & (found.gain <= precision.step * gained)
@@ -181,6 +186,7 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     due = evaluations + (_model_cost(model.step.size) if learns else evaluations)
     record = record._replace(
         due=jnp.where(retries, 0, due) if oracle.is_exact else record.due,
+        jumped_at=jnp.where(jumps, state.steps, record.jumped_at),
         value=state.value,
         least_gain=jnp.where(jumps, jnp.inf, jnp.minimum(record.least_gain, found.gain)),
         strikes=jnp.where(jumps, 0, found.strikes),
@@ -188,11 +194,13 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
     )
     progress = select(goes_on, state.progress.forget_records(), state.progress)
     target = jnp.where(jumps, jnp.inf, jnp.minimum(progress.target, state.grad_norm / 3))
+    steers = jnp.isfinite(model.inverse.factor).all()
     if not oracle.is_exact:
         # A run that leaves its stationary start takes its scale from the next point.
         first_norm = jnp.where(jumps & (state.steps == 0), jnp.inf, progress.first_norm)
         target = jnp.where(jumps, precision.gradient * first_norm, target)
         progress = progress._replace(first_norm=first_norm)
+        steers &= ~jumps & jnp.all(model.downhill == 0) & jnp.all(model.level == 0) & (not rough)
     follows = solver.uses_model & (found.gain < jnp.inf) & (not rough)
     direction = jnp.where(follows, state.x.shortened(state.x.project(model.step)), state.direction)
     state = state._replace(
@@ -205,7 +213,11 @@ def _review(solver: Solver, oracle: Oracle, state: State, enabled: Array) -> Sta
         progress=progress._replace(target=target),
         record=record,
         model=select(
-            jnp.isfinite(model.inverse.factor).all() & (not rough), model.inverse, state.model
+            steers,
+            model.inverse,
+            state.model
+            if oracle.is_exact
+            else Curvature.identity(model.step.size, oracle.dtype, _Effort.of(oracle).dense_limit),
         ),
     )
     converged = found.plausible & ~lower
