@@ -180,7 +180,13 @@ class Slice:
 
     def hypergradient(self, upper: FirstOrder, lower: Lower, v: Array) -> Array:
         """`grad_x f - J[v]`, which is the gradient of F if y and v solve their problems."""
-        return self._pull([upper.feature_gradient, lower.cross(-v)])
+        if v.dtype == jnp.float64:
+            return self._pull([upper.feature_gradient, lower.cross(-v)])
+        # A tiny v underflows inside the product in float32. Scaling by a power of two is exact.
+        exponent = jnp.clip(jnp.frexp(jnp.abs(v).max())[1], -120, 120)
+        scale = jnp.ldexp(jnp.ones((), v.dtype), exponent)
+        cross = jax.tree.map(lambda a: scale.astype(a.dtype) * a, lower.cross(-v / scale))
+        return self._pull([upper.feature_gradient, cross])
 
     def x_gradient(
         self, upper: FirstOrder | None = None, lower: FirstOrder | None = None, weight: Any = 1
