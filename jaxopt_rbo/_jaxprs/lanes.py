@@ -29,7 +29,7 @@ class Together(enum.Enum):
 
     def pays(self, lanes: int, own_bytes: float, shared_bytes: float) -> bool:
         is_tiny = self is Together.ALSO_IF_TINY and own_bytes + shared_bytes < _TINY_BYTES
-        shares = self is not Together.NEVER and shared_bytes > max(own_bytes, _LARGE_BYTES)
+        shares = self is not Together.NEVER and shared_bytes > max(2 * own_bytes, _LARGE_BYTES)
         return lanes > _FEW_LANES and (is_tiny or shares)
 
 

@@ -192,6 +192,7 @@ class Certificate(Termination):
             ),
             otherwise=pending,
         )
-        here = select((status != Status.RUNNING) & true.ok, here, state.here)
+        # The result takes the true solution, and the history keeps the method's own estimates.
+        here = state.here._replace(inner=select((status != Status.RUNNING) & true.ok, true, own))
         progress = checked.progress._replace(target=target)
         return checked.at(state.x, here)._replace(status=status, progress=progress)

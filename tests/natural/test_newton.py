@@ -60,7 +60,8 @@ def test_the_default_beats_lbfgs_on_a_large_stiff_problem():
         landscapes.spiked, start, args, solver=rbo.structured_newton(), max_steps=500
     )
     assert ours.value < 1e-10
-    assert rbo.minimize(landscapes.spiked, start, args, max_steps=3000).value > 1e-3
+    # With a tol there is no verdict, whose curvature model would help L-BFGS too.
+    assert rbo.minimize(landscapes.spiked, start, args, tol=0, max_steps=3000).value > 1e-3
 
 
 def test_probes_put_the_tail_where_it_is_stiff_and_the_head_where_it_is_flat():
