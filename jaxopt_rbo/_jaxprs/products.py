@@ -16,6 +16,9 @@ from jaxopt_rbo.linalg.dense import quick_on_cpu, unfused
 
 Result = TypeVar("Result")
 
+_ABORTS_ON_STACKS = jax.__version_info__ < (0, 11)
+"""There XLA can abort on a batched product whose result stands behind a barrier."""
+
 
 def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
     """`fn(*args)`, with the same values.
@@ -63,6 +66,7 @@ def _product(equation: core.JaxprEqn, is_transposed: bool, a: Array, b: Array) -
         params = params | {"dimension_numbers": (((left,), (right,)), ((), ()))}
     product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **params)
     result = quick_on_cpu(product, a, b) if min(free) == 1 < max(free) else product(a, b)
+    is_transposed &= not (batched[0] and _ABORTS_ON_STACKS)
     return unfused(result.reshape(shape)) if is_transposed else result.reshape(shape)
 
 

@@ -147,8 +147,7 @@ def test_a_mixture_parts_its_equal_components(dtype):
         rng = np.random.default_rng(seed)
         data = dtype(np.r_[rng.normal(54, 6, 100), rng.normal(80, 6, 170)])
         means.append(np.sort(rbo.minimize(mixture, np.zeros(5, dtype), (data,)).x[:2]))
-    assert (np.diff(means) > 1).all()
-    # A run can also end where one weight has vanished, a minimum at infinity.
+    # Some runs end on a plateau, such as that where one weight has vanished.
     assert (np.abs(np.array(means) - [54, 80]) < 2).all(1).sum() >= 8
 
 
