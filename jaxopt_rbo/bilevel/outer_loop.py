@@ -14,7 +14,7 @@ from jaxopt_rbo.bilevel.newton import CAREFUL, CERTIFY, Accuracy
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.solver import BilevelSolver, Job
 from jaxopt_rbo.descent.solver import Solver
-from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.descent.step_rule import Plan, StepRule
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.descent.verdict import termination_for
@@ -166,8 +166,9 @@ class Certificate(Termination):
             checked = self.rule.review(solver, oracle, checked._replace(status=status))
             converged = checked.status == Status.CONVERGED
             pending = first_status((checked.running, Status.RUNNING), otherwise=pending)
-            target = checked.progress.target
-            target = jnp.where(target < jnp.inf, jnp.minimum(target, state.grad_norm / 3), target)
+            # These methods are slow, so a near miss gets another look soon.
+            jumps = checked.task == Task.JUMP
+            target = jnp.where(jumps, checked.progress.target, 0.7 * state.grad_norm)
         else:
             converged = true.certified & (oracle.gradient_bound(checked) <= state.tol)
             shrunk = state.grad_norm * jnp.minimum(0.95, divide(state.tol, checked.grad_norm))
