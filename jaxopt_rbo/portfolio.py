@@ -1,8 +1,8 @@
 """The default of `rbo.search`: a polish, homotopy and evolution strategies, in turn.
 
 Differences solve smooth problems soonest, an evolution strategy kinked or mildly rugged ones, and
-homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a leg of the run.
-A leg ends early once it is settling on a point worse than the best.
+homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a phase of the run.
+A phase ends early once it is settling on a point worse than the best.
 """
 
 import functools
@@ -24,17 +24,17 @@ from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 
-_POLISH, _EVOLVE, _CROWD, _SMOOTH = range(4)
-"""The crowd is an evolution strategy with more points, which narrows more slowly."""
-_CROWD_BATCHES, _CROWD_EAGERNESS = 3, 1.5
+_POLISH, _EVOLVE, _LARGE, _SMOOTH = range(4)
+"""LARGE is an evolution strategy with a large population, which narrows more slowly."""
+_LARGE_BATCHES, _LARGE_EAGERNESS = 3, 1.5
 _HOPELESS = 300
-"""A leg is given up when it is this many of its own strides above the best value."""
+"""A phase is given up when it is this many of its own strides above the best value."""
 
 
-class _Leg(NamedTuple):
+class _Phase(NamedTuple):
     kind: Any
     anchor: Any
-    kick: Any
+    perturbation: Any
     """How far to jump at random from the anchor. This and `width` are in units of the scale."""
     width: Any
     share: Any
@@ -42,23 +42,23 @@ class _Leg(NamedTuple):
 
 
 _OPENING = [
-    _Leg(_POLISH, START, 0.0, 1.0, 0.4),
-    _Leg(_SMOOTH, START, 0.0, 1.0, 1.0),
-    _Leg(_POLISH, CENTRE, 0.0, 0.01, 0.05),
-    _Leg(_CROWD, CENTRE, 0.0, 0.4, 1.0),
+    _Phase(_POLISH, START, 0.0, 1.0, 0.4),
+    _Phase(_SMOOTH, START, 0.0, 1.0, 1.0),
+    _Phase(_POLISH, CENTRE, 0.0, 0.01, 0.05),
+    _Phase(_LARGE, CENTRE, 0.0, 0.4, 1.0),
 ]
 _CYCLE = [
-    *[_Leg(_POLISH, BEST, 1.5, 1.0, 0.05)] * 6,
-    _Leg(_SMOOTH, BEST, 0.0, 1.0, 1.0),
-    _Leg(_POLISH, CENTRE, 0.0, 0.01, 0.05),
-    _Leg(_CROWD, CENTRE, 1.0, 1.0, 1.0),
+    *[_Phase(_POLISH, BEST, 1.5, 1.0, 0.05)] * 6,
+    _Phase(_SMOOTH, BEST, 0.0, 1.0, 1.0),
+    _Phase(_POLISH, CENTRE, 0.0, 0.01, 0.05),
+    _Phase(_LARGE, CENTRE, 1.0, 1.0, 1.0),
 ]
-_FINISH = _Leg(_EVOLVE, BEST, 0.0, 0.02, 1.0)
+_FINISH = _Phase(_EVOLVE, BEST, 0.0, 0.02, 1.0)
 """It follows a polish that was cut short while it held the record."""
 
 
 class _Standing(NamedTuple):
-    """The best value that a leg has ended at, and that leg's status."""
+    """The best value that a phase has ended at, and that phase's status."""
 
     value: Array
     status: Array
@@ -75,12 +75,12 @@ class _Standing(NamedTuple):
 
 class _Memory(NamedTuple):
     members: tuple[Any, ...]
-    leg: Array
+    phase: Array
     kind: Array
     until: Array
-    """The batches that will be left of the budget when this leg must end."""
+    """The batches that will be left of the budget when this phase must end."""
     least: Array
-    """The least value of this leg."""
+    """The least value of this phase."""
     whole: Array
     standing: _Standing
     seed: Array
@@ -94,11 +94,11 @@ class Portfolio(Strategy):
 
     def _members(self, size: int) -> tuple[Strategy, ...]:
         count = self.population(size)
-        crowd = StructuredNES(None, _CROWD_BATCHES * count, _CROWD_EAGERNESS)
+        large = StructuredNES(None, _LARGE_BATCHES * count, _LARGE_EAGERNESS)
         return (
             Polish(count),
             StructuredNES(None, count),
-            Gathered(crowd, _CROWD_BATCHES),
+            Gathered(large, _LARGE_BATCHES),
             AveragedStage(count),
         )
 
@@ -148,36 +148,41 @@ class Portfolio(Strategy):
         runaway = (status == Status.DIVERGED) & (values.min() <= view.best)
         status = first_status((runaway, Status.DIVERGED), otherwise=Status.RUNNING)
         turn = Turn(memory, move, status, jnp.int32(CENTRE))
-        return when(ended, lambda turn: self._next_leg(turn, view, outcome), turn)
+        return when(ended, lambda turn: self._next_phase(turn, view, outcome), turn)
 
-    def _next_leg(self, turn: Turn, view: View, outcome: Array) -> Turn:
-        memory, legs = turn.memory, [*_OPENING, *_CYCLE]
+    def _next_phase(self, turn: Turn, view: View, outcome: Array) -> Turn:
+        memory, phases = turn.memory, [*_OPENING, *_CYCLE]
         cut_short = (
             (memory.kind == _POLISH) & (view.left <= memory.until) & (memory.least <= view.best)
         )
-        number = jnp.where(memory.leg + 1 < len(legs), memory.leg + 1, len(_OPENING))
-        row = jnp.asarray(np.array([*legs, _FINISH]), view.dtype)[
-            jnp.where(cut_short, len(legs), number)
+        number = jnp.where(memory.phase + 1 < len(phases), memory.phase + 1, len(_OPENING))
+        row = jnp.asarray(np.array([*phases, _FINISH]), view.dtype)[
+            jnp.where(cut_short, len(phases), number)
         ]
-        leg = _Leg(*row[:2].astype(jnp.int32), *row[2:])
-        allowance = _allowance(leg.share, memory.whole)
+        phase = _Phase(*row[:2].astype(jnp.int32), *row[2:])
+        allowance = _allowance(phase.share, memory.whole)
         # A polish must be able to finish what homotopy has begun.
         needed = jnp.minimum(
             _allowance(_smoothing_share(view), memory.whole), _allowance(0.85, view.left)
         )
-        allowance = jnp.where(leg.kind == _SMOOTH, needed, allowance)
-        fresh = view.narrowed(leg.width, allowance)
-        jump = leg.kick * view.space.scale * normal(~memory.seed, (view.size,), view.dtype)
+        allowance = jnp.where(phase.kind == _SMOOTH, needed, allowance)
+        fresh = view.narrowed(phase.width, allowance)
+        jump = (
+            phase.perturbation * view.space.scale * normal(~memory.seed, (view.size,), view.dtype)
+        )
         memory = memory._replace(
             members=tuple(member.begin(fresh) for member in self._members(view.size)),
-            leg=jnp.where(cut_short, memory.leg, number),
-            kind=leg.kind,
+            phase=jnp.where(cut_short, memory.phase, number),
+            kind=phase.kind,
             until=view.left - allowance,
             least=jnp.full_like(memory.least, jnp.inf),
             standing=memory.standing.after(memory.least, outcome, view),
         )
         return Turn(
-            memory, jnp.where(leg.anchor == CENTRE, turn.move, 0) + jump, turn.status, leg.anchor
+            memory,
+            jnp.where(phase.anchor == CENTRE, turn.move, 0) + jump,
+            turn.status,
+            phase.anchor,
         )
 
     def status_when_spent(self, memory: _Memory, view: View) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxopt_rbo.bilevel.site import Site
+from jaxopt_rbo.bilevel.step_context import StepContext
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 
@@ -55,16 +55,18 @@ class _Carry(NamedTuple):
     done: Array
 
 
-def inner_tolerance(tol: Array | None, site: Site) -> Array:
-    """By default 0.01, or the site's accuracy once that is less."""
+def inner_tolerance(tol: Array | None, context: StepContext) -> Array:
+    """By default 0.01, or the context's accuracy once that is less."""
     return (
-        jnp.minimum(_LOOSEST_TOL, site.accuracy) if tol is None else tol.astype(site.oracles.dtype)
+        jnp.minimum(_LOOSEST_TOL, context.accuracy)
+        if tol is None
+        else tol.astype(context.oracles.dtype)
     )
 
 
-def inner_cap(max_steps: Array | None, site: Site) -> Array:
+def inner_cap(max_steps: Array | None, context: StepContext) -> Array:
     """By default it grows with the outer steps."""
-    return jnp.minimum(50 * (1 + site.step // 5), 500) if max_steps is None else max_steps
+    return jnp.minimum(50 * (1 + context.step // 5), 500) if max_steps is None else max_steps
 
 
 class Descent(eqx.Module):
@@ -77,7 +79,7 @@ class Descent(eqx.Module):
 
     def run(
         self,
-        site: Site,
+        context: StepContext,
         walk: Walk,
         start: Any,
         conclude: Callable[[Any, Any, Descended], Result],
@@ -88,7 +90,7 @@ class Descent(eqx.Module):
         `conclude` runs inside the loop so that it can use the last evaluation's linearisation.
         `blank` is shaped like its result.
         """
-        tol, cap = inner_tolerance(self.tol, site), inner_cap(self.max_steps, site)
+        tol, cap = inner_tolerance(self.tol, context), inner_cap(self.max_steps, context)
 
         def visit(carry: _Carry) -> _Carry:
             here = walk.evaluate(carry.point, carry.steps)
@@ -109,7 +111,7 @@ class Descent(eqx.Module):
                 return carry._replace(point=walk.move(carry.point, update), state=state)
 
             def finish(_: Result) -> Result:
-                rose = has_risen(first[0], first[1], here.value, grad_norm, site.is_noisy)
+                rose = has_risen(first[0], first[1], here.value, grad_norm, context.is_noisy)
                 end = Descended(grad_norm, carry.steps + 1, grad_norm <= tol, rose)
                 return conclude(carry.point, here, end)
 
@@ -119,7 +121,7 @@ class Descent(eqx.Module):
 
         zero, state = walk.zero(start), walk.start_rule(self.rule, start)
         first = jnp.zeros(2, zero.dtype)
-        carry = _Carry(start, state, first, zero, jnp.int32(0), blank, ~site.enabled)
+        carry = _Carry(start, state, first, zero, jnp.int32(0), blank, ~context.enabled)
         return jax.lax.while_loop(lambda carry: ~carry.done, visit, carry).result
 
 

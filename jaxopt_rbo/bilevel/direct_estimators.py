@@ -16,7 +16,7 @@ from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, Work
 from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, LowerWalk
 from jaxopt_rbo.bilevel.newton import CAREFUL, Accuracy, Newton
 from jaxopt_rbo.bilevel.oracles import FirstOrder, Slice
-from jaxopt_rbo.bilevel.site import CROSS, Site
+from jaxopt_rbo.bilevel.step_context import CROSS, StepContext
 from jaxopt_rbo.descent.autodiff import Function
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.status import Status, first_status
@@ -27,15 +27,15 @@ from jaxopt_rbo.manifolds.packing import Leaves
 class Zero(Estimator):
     """`v = 0`: the partial gradient in x."""
 
-    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         def conclude(y: Chart, last: FirstOrder, end: Descended) -> Visit:
-            problem = site.draw(CROSS)
+            problem = context.draw(CROSS)
             upper = problem.upper(y)
             found = _found(blank, y, upper.value, upper.aux, problem.x_gradient(upper), end)
             return found._replace(counts=found.counts.plus(upper_gradients=1))
 
-        walk = LowerWalk(site, Slice.lower_gradient)
-        return lower.run(site, walk, blank.estimate.y, conclude, blank)
+        walk = LowerWalk(context, Slice.lower_gradient)
+        return lower.run(context, walk, blank.estimate.y, conclude, blank)
 
 
 class Unrolled(Estimator):
@@ -43,13 +43,13 @@ class Unrolled(Estimator):
 
     steps: int = eqx.field(static=True)
 
-    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         if not isinstance(lower, Descent):
             raise TypeError("The unrolled estimator needs a lower step rule, such as optax.sgd.")
         start = blank.estimate.y
 
         def outcome(x: Leaves) -> tuple[Array, tuple[Chart, PyTree, Array, Array]]:
-            moved = site.moved_to(site.x.moved_to(x))
+            moved = context.moved_to(context.x.moved_to(x))
             walk = LowerWalk(moved, Slice.lower_gradient)
 
             def step(carry: tuple[Chart, optax.OptState], index: Array) -> tuple[PyTree, PyTree]:
@@ -64,10 +64,10 @@ class Unrolled(Estimator):
             return value, (y, aux, values, norms)
 
         differentiate = jax.value_and_grad(outcome, has_aux=True)
-        (value, (y, aux, values, norms)), euclidean = differentiate(site.x.point)
-        rose = has_risen(values[0], norms[0], values[-1], norms[-1], site.is_noisy)
+        (value, (y, aux, values, norms)), euclidean = differentiate(context.x.point)
+        rose = has_risen(values[0], norms[0], values[-1], norms[-1], context.is_noisy)
         end = Descended(norms[-1], jnp.int32(self.steps), jnp.bool_(False), rose, self.steps)
-        found = _found(blank, y, value, aux, site.x.gradient(euclidean), end)
+        found = _found(blank, y, value, aux, context.x.gradient(euclidean), end)
         return found._replace(
             counts=found.counts.plus(upper_gradients=1, cross_products=self.steps)
         )
@@ -93,11 +93,11 @@ class Penalty(Estimator):
     def empty_memory(self, y: Leaves, v: Array) -> Leaves:
         return [jnp.copy(leaf) for leaf in y]
 
-    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         if isinstance(lower, ClosedForm):
             raise TypeError("The penalty estimator needs an iterative lower solver.")
-        weight = self.weight(site.step) if callable(self.weight) else self.weight
-        weight, ratio = (jnp.asarray(a, site.oracles.dtype) for a in (weight, self.ratio))
+        weight = self.weight(context.step) if callable(self.weight) else self.weight
+        weight, ratio = (jnp.asarray(a, context.oracles.dtype) for a in (weight, self.ratio))
 
         def plain(problem: Slice, z: Chart) -> _Penalised:
             g = problem.lower_gradient(z)
@@ -124,11 +124,11 @@ class Penalty(Estimator):
             value, aux = (last.value, blank.estimate.aux) if f is None else (f.value, f.aux)
             return _found(blank, y, value, aux, last.x_gradient(), end)
 
-        start, packing = blank.estimate.y, site.oracles.y_layout.packing
-        at_z = lower.run(site, LowerWalk(site, plain), start, conclude, blank)
+        start, packing = blank.estimate.y, context.oracles.y_layout.packing
+        at_z = lower.run(context, LowerWalk(context, plain), start, conclude, blank)
         at_y = lower.run(
-            site,
-            LowerWalk(site, penalised),
+            context,
+            LowerWalk(context, penalised),
             start.moved_to(packing.pack(blank.memory)),
             conclude,
             blank,
@@ -155,10 +155,12 @@ class NewtonCG(Estimator):
     def empty_memory(self, y: Leaves, v: Array) -> Preconditioner:
         return Preconditioner.identity(v.size, v.dtype)
 
-    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
-        wanted = Accuracy(CAREFUL, relative=self.accuracy.astype(site.oracles.dtype))
-        newton = Newton(site.draw(CROSS), wanted)
-        estimate, work = newton.run(blank.estimate, Work(blank.memory, blank.counts), site.enabled)
+    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
+        wanted = Accuracy(CAREFUL, relative=self.accuracy.astype(context.oracles.dtype))
+        newton = Newton(context.draw(CROSS), wanted)
+        estimate, work = newton.run(
+            blank.estimate, Work(blank.memory, blank.counts), context.enabled
+        )
         return Visit(estimate, work.preconditioner, work.counts, estimate.ok)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.lower_solvers import LowerSolver
 from jaxopt_rbo.bilevel.newton import Estimate
 from jaxopt_rbo.bilevel.oracles import Oracles
-from jaxopt_rbo.bilevel.site import Site
+from jaxopt_rbo.bilevel.step_context import StepContext
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.loop.status import Status, first_status
@@ -50,7 +50,7 @@ class Estimator(eqx.Module):
         return None
 
     @abc.abstractmethod
-    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         """Estimate, from the y, v and memory in `blank`. Its counts are zero."""
 
 
@@ -80,12 +80,14 @@ class Inner(eqx.Module):
         self, oracles: Oracles, x: Chart, y: Chart, memory: InnerMemory, step: Array, enabled: Array
     ) -> Visit:
         accuracy = memory.slack * memory.previous_norm
-        site = Site(oracles, x, step, accuracy, enabled, self.exponential, not self.warm_start)
+        context = StepContext(
+            oracles, x, step, accuracy, enabled, self.exponential, not self.warm_start
+        )
         start = Estimate.blank(oracles, x.point, y.point, memory.v)._replace(y=y)
         if memory.cold_start is not None:
             start = start._replace(y=y.moved_to(oracles.y_layout.pack(memory.cold_start)))
         blank = Visit(start, memory.estimator, Counts.zero(), jnp.bool_(False))
-        found = self.estimator.visit(site, self.lower, blank).explained()
+        found = self.estimator.visit(context, self.lower, blank).explained()
 
         # Inner errors can sustain an oscillation whose size keeps their own tolerance up.
         grad_norm = norm(found.estimate.gradient)

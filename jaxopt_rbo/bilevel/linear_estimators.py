@@ -14,7 +14,7 @@ from jaxopt_rbo.bilevel.descent_loop import Descended, Descent
 from jaxopt_rbo.bilevel.estimator import Estimator, Visit
 from jaxopt_rbo.bilevel.lower_solvers import LowerSolver, LowerWalk
 from jaxopt_rbo.bilevel.oracles import Lower, Slice
-from jaxopt_rbo.bilevel.site import CROSS, HESSIAN, Site
+from jaxopt_rbo.bilevel.step_context import CROSS, HESSIAN, StepContext
 from jaxopt_rbo.descent.flat_rule import keeps_direction
 from jaxopt_rbo.linalg.cg import Operator, cg
 from jaxopt_rbo.linalg.curvature import Hessian, inverse_factor
@@ -28,7 +28,7 @@ _DENSE_LIMIT = 4096
 class System(NamedTuple):
     """`H v = u` at y."""
 
-    site: Site
+    context: StepContext
     y: Chart
     hessian: Operator
     u: Array
@@ -49,15 +49,15 @@ class LinearEstimator(Estimator):
     def solve(self, system: System) -> LinearSolution:
         """An estimate of v."""
 
-    def visit(self, site: Site, lower: LowerSolver, blank: Visit) -> Visit:
+    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         old = blank.estimate
 
         def conclude(y: Chart, last: Lower, end: Descended) -> Visit:
             # No step has used the last evaluation's batch, so H can have it. J needs another.
-            problem = site.draw(CROSS)
-            upper, cross = problem.upper(y), problem.lower(y) if site.is_noisy else last
+            problem = context.draw(CROSS)
+            upper, cross = problem.upper(y), problem.lower(y) if context.is_noisy else last
             system = System(
-                site, y, last.hessian, upper.gradient, lambda: old.y.transport(y, old.v)
+                context, y, last.hessian, upper.gradient, lambda: old.y.transport(y, old.v)
             )
             linear = self.solve(system)
             # A lower solve that is not finite spoils the value, so that the step is not used.
@@ -75,13 +75,13 @@ class LinearEstimator(Estimator):
             )
             counts = blank.counts.plus(
                 upper_gradients=1,
-                lower_gradients=end.gradients + linear.gradients + int(site.is_noisy),
+                lower_gradients=end.gradients + linear.gradients + int(context.is_noisy),
                 hessian_products=end.products + linear.products,
                 cross_products=1,
             )
             return Visit(estimate, None, counts, end.finished)
 
-        return lower.run(site, LowerWalk(site, Slice.lower), old.y, conclude, blank)
+        return lower.run(context, LowerWalk(context, Slice.lower), old.y, conclude, blank)
 
 
 class Exact(LinearEstimator):
@@ -93,7 +93,7 @@ class Exact(LinearEstimator):
         y, u = system.y, system.u
         unknown, fine = jnp.full((), jnp.nan, u.dtype), jnp.int32(Status.RUNNING)
         if self.inverse is not None:
-            v = system.site.oracles.ask(self.inverse, "inverse", system.site.x, y, u)
+            v = system.context.oracles.ask(self.inverse, "inverse", system.context.x, y, u)
             return LinearSolution(y.project(v), unknown, jnp.int32(0), fine)
         if u.size > _DENSE_LIMIT:
             raise ValueError(
@@ -110,18 +110,18 @@ class Exact(LinearEstimator):
 
 
 class ConjugateGradient(LinearEstimator):
-    """CG. With `tol=None`, to a tenth of the site's accuracy or 3% of |u|."""
+    """CG. With `tol=None`, to a tenth of the context's accuracy or 3% of |u|."""
 
     tol: Array | None
     max_steps: Array
     warm_start: bool = eqx.field(static=True)
 
     def solve(self, system: System) -> LinearSolution:
-        site, y, hessian, u, carried = system
-        tol = jnp.minimum(0.1 * site.accuracy, 0.03 * norm(u)) if self.tol is None else self.tol
+        context, y, hessian, u, carried = system
+        tol = jnp.minimum(0.1 * context.accuracy, 0.03 * norm(u)) if self.tol is None else self.tol
         start = carried() if self.warm_start else jnp.zeros_like(u)
         residual = u - hessian(start) if self.warm_start else u
-        cap = jnp.where(site.enabled, self.max_steps, 0)
+        cap = jnp.where(context.enabled, self.max_steps, 0)
         result = cg(hessian, residual, rtol=0.0, atol=tol, max_steps=cap, project=y.project)
         products, status = result.products + int(self.warm_start), linear_status(result.flag)
         return LinearSolution(start + result.x, result.residual_norm, products, status)
@@ -143,7 +143,7 @@ class GradientDescent(LinearEstimator):
 
         start, none = system.carried(), jnp.int32(0)
         blank = LinearSolution(start, jnp.zeros((), start.dtype), none, none, none)
-        return self.descent.run(system.site, _LinearWalk(system), start, conclude, blank)
+        return self.descent.run(system.context, _LinearWalk(system), start, conclude, blank)
 
 
 class Neumann(LinearEstimator):
@@ -154,23 +154,23 @@ class Neumann(LinearEstimator):
     random: bool = eqx.field(static=True)
 
     def solve(self, system: System) -> LinearSolution:
-        site, y, u, rate = system.site, system.y, system.u, self.rate.astype(system.u.dtype)
-        fresh = self.random and site.is_noisy
+        context, y, u, rate = system.context, system.y, system.u, self.rate.astype(system.u.dtype)
+        fresh = self.random and context.is_noisy
 
         def add_term(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             total, term = carry
-            hessian = site.draw(HESSIAN, index).lower(y).hessian if fresh else system.hessian
+            hessian = context.draw(HESSIAN, index).lower(y).hessian if fresh else system.hessian
             term = y.project(term - rate * hessian(term))
             return total + term, term
 
-        products = site.random_below(self.terms) if self.random else self.terms - 1
-        passes = jnp.where(site.enabled, products, 0)
+        products = context.random_below(self.terms) if self.random else self.terms - 1
+        passes = jnp.where(context.enabled, products, 0)
         total, last = jax.lax.fori_loop(jnp.int32(0), passes, add_term, (u, u))
         # The last term is the residual of the sum before it, which convergence only shrinks.
         residual, start = norm(last), norm(u)
         status = first_status(
             (~jnp.isfinite(start), Status.NON_FINITE),
-            (~(residual <= (1e3 if site.is_noisy else 10) * start), Status.LINEAR_DIVERGED),
+            (~(residual <= (1e3 if context.is_noisy else 10) * start), Status.LINEAR_DIVERGED),
             (self.random | (residual <= 1e-3 * start), Status.RUNNING),
             otherwise=Status.LINEAR_NOT_CONVERGED,
         )
@@ -202,7 +202,7 @@ class _LinearWalk:
         self, rule: optax.GradientTransformation, state: optax.OptState, point: Array, here: Any
     ) -> tuple[Array, optax.OptState]:
         if keeps_direction(rule):
-            return rule.update(here.gradient, state, outer_step=self.system.site.step)
+            return rule.update(here.gradient, state, outer_step=self.system.context.step)
         step, state = rule.update(here.gradient, state, point)
         return self.system.y.project(step), state
 

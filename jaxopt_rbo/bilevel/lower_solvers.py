@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxopt_rbo.bilevel.descent_loop import Descended, Descent, Result, inner_cap, inner_tolerance
 from jaxopt_rbo.bilevel.oracles import Slice
-from jaxopt_rbo.bilevel.site import LOWER_STEP, Site
+from jaxopt_rbo.bilevel.step_context import LOWER_STEP, StepContext
 from jaxopt_rbo.descent.adapter import Resumable
 from jaxopt_rbo.descent.flat_rule import step_in_chart
 from jaxopt_rbo.descent.objective import Smooth
@@ -27,14 +27,14 @@ Conclusion = Callable[[Chart, Any, Descended], Result]
 class LowerWalk:
     """A function of y, on a fresh batch at each step. Evaluations carry their `function`."""
 
-    def __init__(self, site: Site, evaluate: Callable[[Slice, Chart], Any]) -> None:
-        self.site, self._evaluate, self._layout = site, evaluate, site.oracles.y_layout
+    def __init__(self, context: StepContext, evaluate: Callable[[Slice, Chart], Any]) -> None:
+        self.context, self._evaluate, self._layout = context, evaluate, context.oracles.y_layout
 
     def zero(self, point: Chart) -> Array:
         return jnp.zeros_like(point.extent())
 
     def evaluate(self, point: Chart, index: Array) -> Any:
-        return self._evaluate(self.site.draw(LOWER_STEP, index), point)
+        return self._evaluate(self.context.draw(LOWER_STEP, index), point)
 
     def start_rule(self, rule: optax.GradientTransformation, point: Chart) -> optax.OptState:
         return rule.init(self._layout.tangent_tree(point.point))
@@ -50,11 +50,11 @@ class LowerWalk:
             here.value,
             here.gradient,
             here.function,
-            self.site.step,
+            self.context.step,
         )
 
     def move(self, point: Chart, step: Array) -> Chart:
-        return self.site.move(point, step)
+        return self.context.move(point, step)
 
 
 class Minimizing(eqx.Module):
@@ -65,13 +65,18 @@ class Minimizing(eqx.Module):
     max_steps: Array | None
 
     def run(
-        self, site: Site, walk: LowerWalk, start: Chart, conclude: Conclusion, blank: Result
+        self,
+        context: StepContext,
+        walk: LowerWalk,
+        start: Chart,
+        conclude: Conclusion,
+        blank: Result,
     ) -> Result:
-        oracles, first = site.oracles, jnp.int32(0)
+        oracles, first = context.oracles, jnp.int32(0)
         function = walk.evaluate(start, first).function
         objective = Smooth(function, oracles.y_layout, oracles.dtype, oracles.precision)
-        cap = jnp.where(site.enabled, inner_cap(self.max_steps, site), 0)
-        rule = GradientNorm(inner_tolerance(self.tol, site))
+        cap = jnp.where(context.enabled, inner_cap(self.max_steps, context), 0)
+        rule = GradientNorm(inner_tolerance(self.tol, context))
         end, _ = run(
             self.method, objective, rule, begin(self.method, objective, start.point, rule, cap)
         )
@@ -90,10 +95,15 @@ class ClosedForm(eqx.Module):
     solution: Callable[..., Any]
 
     def run(
-        self, site: Site, walk: LowerWalk, start: Chart, conclude: Conclusion, blank: Result
+        self,
+        context: StepContext,
+        walk: LowerWalk,
+        start: Chart,
+        conclude: Conclusion,
+        blank: Result,
     ) -> Result:
-        oracles = site.oracles
-        answer = self.solution(oracles.x_layout.rebuild(site.x.point), *oracles.args)
+        oracles = context.oracles
+        answer = self.solution(oracles.x_layout.rebuild(context.x.point), *oracles.args)
         leaves = variables_of(as_point(answer, "The closed form"))
         if tuple(leaf.shape for leaf in leaves) != oracles.y_layout.packing.shapes:
             raise ValueError("The closed form solution(x, *args) must return arrays shaped like y.")

@@ -13,6 +13,7 @@ from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.problem import Bilevel
+from jaxopt_rbo.bilevel.upper_verdict import upper_termination
 from jaxopt_rbo.descent.autodiff import evaluate
 from jaxopt_rbo.descent.implicit import run_frozen
 from jaxopt_rbo.descent.line_search_method import LineSearchMethod
@@ -20,7 +21,7 @@ from jaxopt_rbo.descent.objective import Smooth
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.solver import begin, run
 from jaxopt_rbo.descent.state import Evaluation, State
-from jaxopt_rbo.descent.verdict import Unreviewed, Verdict, termination_for
+from jaxopt_rbo.descent.verdict import Unreviewed, Verdict
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Solution
@@ -121,7 +122,7 @@ def run_minimax(
     oracles.require_gradient()
 
     def solve() -> Solution:
-        (x, y), oracle, rule = oracles.start, _MaxValue(oracles), termination_for(limits.tol)
+        (x, y), oracle, rule = oracles.start, _MaxValue(oracles), upper_termination(limits.tol)
         start = begin(_LBFGS, oracle, x, rule, limits.max_steps, valid=oracles.y_layout.contains(y))
         end, history = run(_LBFGS, oracle, rule, start, history_steps, limits.bar)
         solution = Solution.of(end.report, end.x.point, history)

@@ -29,7 +29,7 @@ class Oracles:
     Attributes:
         start: the packs of the given x and y.
         whole: the two objectives, or their means over stacked batches; empty if any are sampled.
-        sampled: the two objectives on the batch of a ticket, their last input beside x; or None.
+        sampled: the two objectives on the batch of a seed, their last input beside x; or None.
     """
 
     def __init__(
@@ -68,9 +68,9 @@ class Oracles:
             return on_batch(None) if source is None else source.average(on_batch)
 
         def on_one(level: int, inputs: Leaves, y: Leaves) -> tuple[Array, PyTree]:
-            *x, ticket = inputs
+            *x, seed = inputs
             source = batches[level] if batches else None
-            return call(level, x, y, None if source is None else source.draw(ticket))
+            return call(level, x, y, None if source is None else source.draw(seed))
 
         def both(fn: Callable[..., Any], inputs: Leaves) -> tuple[Staged, ...]:
             with full_precision():
@@ -133,15 +133,15 @@ class Lower(NamedTuple):
 class Slice:
     """The problem at one x. What depends on x alone, its features, is computed here once.
 
-    With `tickets`, one for each level, it is the problem on those batches.
+    With `seeds`, one for each level, it is the problem on those batches.
     """
 
     def __init__(
-        self, oracles: Oracles, x: Chart, tickets: tuple[Array, Array] | None = None
+        self, oracles: Oracles, x: Chart, seeds: tuple[Array, Array] | None = None
     ) -> None:
         self.oracles, self.x = oracles, x
-        self._parts = oracles.sampled if tickets and oracles.sampled else oracles.whole
-        extras = [[number] for number in tickets] if tickets else [[], []]
+        self._parts = oracles.sampled if seeds and oracles.sampled else oracles.whole
+        extras = [[number] for number in seeds] if seeds else [[], []]
 
         def features(x: Leaves) -> tuple[PyTree, PyTree]:
             pairs = zip(self._parts, extras, strict=True)

@@ -13,12 +13,12 @@ from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, UserPreconditioner
 from jaxopt_rbo.bilevel.hypergradient import Cache, RefinedHypergradient
 from jaxopt_rbo.bilevel.oracles import Oracles
 from jaxopt_rbo.bilevel.solver import BilevelSolver, Job
+from jaxopt_rbo.bilevel.upper_verdict import upper_termination
 from jaxopt_rbo.descent.adapter import carried_over
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.solver import run
 from jaxopt_rbo.descent.state import Progress
-from jaxopt_rbo.descent.verdict import termination_for
 from jaxopt_rbo.loop.solution import Report, SolverState
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -59,7 +59,9 @@ class ImplicitLBFGS(BilevelSolver):
         if not oracles.whole:
             raise TypeError("A line search cannot use sampled batches. Try rbo.adaptive_soba().")
         oracle = RefinedHypergradient(oracles, self.preconditioner)
-        return Job(LineSearchMethod(ConfinedLBFGS(self.memory_size)), oracle, termination_for(tol))
+        return Job(
+            LineSearchMethod(ConfinedLBFGS(self.memory_size)), oracle, upper_termination(tol)
+        )
 
     def advance(
         self, oracles: Oracles, saved: SolverState

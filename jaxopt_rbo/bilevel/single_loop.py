@@ -12,7 +12,7 @@ from jaxopt_rbo.bilevel.estimator import Visit
 from jaxopt_rbo.bilevel.newton import Estimate
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles
 from jaxopt_rbo.bilevel.outer_loop import OuterLoop
-from jaxopt_rbo.bilevel.site import CROSS, Site
+from jaxopt_rbo.bilevel.step_context import CROSS, StepContext
 from jaxopt_rbo.descent.flat_rule import step_in_chart
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.dense import divide, norm
@@ -21,15 +21,15 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 
 
-def _directions(site: Site, y: Chart, v: Array) -> tuple[Visit, Lower, Array, Array]:
+def _directions(context: StepContext, y: Chart, v: Array) -> tuple[Visit, Lower, Array, Array]:
     """The estimate at (x, y, v), the lower objective there, `H v` and the residual `H v - u`."""
-    problem = site.draw(CROSS)
+    problem = context.draw(CROSS)
     upper, lower = problem.upper(y), problem.lower(y)
     product = y.project(lower.hessian(v))
     residual = product - upper.gradient
     lower_norm, linear_norm = norm(lower.gradient), norm(residual)
     value = jnp.where(jnp.isfinite(lower_norm + linear_norm), upper.value, jnp.nan)
-    estimate = Estimate.blank(site.oracles, site.x.point, y.point, v)._replace(
+    estimate = Estimate.blank(context.oracles, context.x.point, y.point, v)._replace(
         value=value,
         corrected=value,
         gradient=problem.hypergradient(upper, lower, v),
@@ -69,12 +69,12 @@ class AdaptiveSingleLoop(OuterLoop):
         step: Array,
         enabled: Array,
     ) -> tuple[Visit, Array]:
-        site = Site(oracles, x, step, jnp.zeros(()), enabled, self.exponential)
-        found, lower, _, residual = _directions(site, y, memory.v)
+        context = StepContext(oracles, x, step, jnp.zeros(()), enabled, self.exponential)
+        found, lower, _, residual = _directions(context, y, memory.v)
         h = found.estimate
         sums = jnp.hypot(memory.sums, jnp.stack([norm(h.gradient), h.lower_norm, h.linear_norm]))
         a, b, c = jnp.hypot(sums, self.initial.astype(sums.dtype))
-        moved, m = site.move(y, -lower.gradient / b), jnp.maximum(b, c)
+        moved, m = context.move(y, -lower.gradient / b), jnp.maximum(b, c)
         v = y.transport(moved, memory.v - residual / m)
         found = found._replace(estimate=h._replace(y=moved, v=v), memory=_Accumulators(v, sums))
         return found.explained(), -h.gradient / (a * m)
@@ -114,9 +114,9 @@ class CurvatureSingleLoop(OuterLoop):
     def visit(
         self, oracles: Oracles, x: Chart, y: Chart, memory: _Tracking, step: Array, enabled: Array
     ) -> tuple[Visit, Array]:
-        site = Site(oracles, x, step, jnp.zeros(()), enabled, False)
-        mean, y = y, site.move(y, memory.lead)
-        found, lower, product, residual = _directions(site, y, y.project(memory.v))
+        context = StepContext(oracles, x, step, jnp.zeros(()), enabled, False)
+        mean, y = y, context.move(y, memory.lead)
+        found, lower, product, residual = _directions(context, y, y.project(memory.v))
         h = found.estimate
 
         def probe(carry: tuple[Array, Counts]) -> tuple[Array, Counts]:
@@ -141,7 +141,7 @@ class CurvatureSingleLoop(OuterLoop):
         )
         lead = memory.lead + dy / jnp.maximum(1, norm(dy) / jnp.maximum(norm(y.extent()), 1))
         share = 1 / (1 + _WINDOW * step.astype(lead.dtype))
-        moved = site.move(mean, share * mean.project(lead))
+        moved = context.move(mean, share * mean.project(lead))
         v = moved.project(memory.v + dv)
         pending, outer = step_in_chart(
             self.outer,

@@ -12,8 +12,9 @@ from jax import Array
 from jaxopt_rbo.descent.escape import Ray
 from jaxopt_rbo.descent.newton_model import NewtonModel
 from jaxopt_rbo.descent.oracle import Oracle
-from jaxopt_rbo.descent.precision import Precision
+from jaxopt_rbo.descent.precision import Precision, relative_size
 from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 from jaxopt_rbo.loop.status import Status
 
@@ -35,8 +36,20 @@ class Assessment(NamedTuple):
     """Whether the run has converged, unless a trial shows otherwise."""
 
 
-def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> Assessment:
-    record, precision, eps = state.record, oracle.precision, oracle.precision.eps
+def seems_done(state: State, precision: Precision) -> Array:
+    """A cheap guess, from the solver's own next step. It only decides when to review."""
+    forecast, value = jnp.abs(dot(state.gradient, state.direction)), jnp.abs(state.value)
+    magnitudes = state.x.magnitudes() + precision.eps * state.record.start_magnitudes
+    relative = relative_size(state.direction, magnitudes, state.gradient)
+    fallen = state.grad_norm < state.progress.target
+    settled = (relative <= precision.gradient) & (forecast <= precision.eps**0.75 * value / 10)
+    settled |= forecast <= precision.eps * value / 100
+    still = (relative <= precision.eps**0.85) & (fallen | (state.record.value == jnp.inf))
+    return (fallen & settled) | still | underflows(state, precision)
+
+
+def assess(precision: Precision, state: State, model: NewtonModel, solved: Array) -> Assessment:
+    record, eps = state.record, precision.eps
     gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
     length, size, first_size = (
         norm(vector / model.units)
@@ -57,23 +70,13 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
     # Nor does rounding excuse a valley that it hides, unless the whole value is rounding.
     rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.gain)
     # Across a kink, differences of gradients look like a huge curvature.
-    kinked = (record.by_differences | (not oracle.is_exact)) & (state.obstacle == Status.STALLED)
+    kinked = record.by_differences & (state.obstacle == Status.STALLED)
     plausible = clear | (
         halted & ~kinked & ((model.firm_gain <= slight_gain(state, precision)) | rounding)
     )
     # A value that underflows has reached its least, unless the point is still on its way out.
     inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
     plausible |= underflows(state, precision) & inward
-    if not oracle.is_exact:
-        # Rough products can err either way, so a doubtful model needs a fallen gradient beside it.
-        # A large one only suggests directions, and trials must decide.
-        fallen = oracle.gradient_bound(state) <= precision.gradient * state.progress.first_norm
-        explained = state.grad_norm <= state.progress.curvature * precision.cancellation(
-            norm(state.x.extent())
-        )
-        sure = short & jnp.all(model.downhill == 0) if model.inverse.is_dense else explained
-        plausible |= halted & explained & (not model.inverse.is_dense)
-        plausible = jnp.where(fallen, plausible | (not model.inverse.is_dense), plausible & sure)
     return Assessment(
         gain, size, strikes, halted, short, clear, rounding, plausible & (gain < jnp.inf)
     )
@@ -82,18 +85,6 @@ def assess(oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> A
 def slight_gain(state: State, precision: Precision) -> Array:
     """A gain that a run which can get no further may leave behind."""
     return precision.eps**0.55 * jnp.abs(state.value)
-
-
-def restrained(oracle: Oracle, state: State, step: Array, promise: Array | float = 0.0) -> Array:
-    """For an inexact oracle, the step with no entry beyond its own size unless it has promise.
-
-    A weight that has saturated has no curvature to speak of, and would be thrown out of range.
-    """
-    if oracle.is_exact:
-        return step
-    sizes = state.x.magnitudes() + state.record.start_magnitudes
-    free = (sizes == 0) | (promise > oracle.precision.step * jnp.abs(state.value))
-    return jnp.where(free, step, jnp.clip(step, -sizes, sizes))
 
 
 def underflows(state: State, precision: Precision) -> Array:
@@ -106,7 +97,12 @@ def underflows(state: State, precision: Precision) -> Array:
 
 
 def doubtful_rays(
-    oracle: Oracle, state: State, model: NewtonModel, found: Assessment, trials: Array
+    oracle: Oracle,
+    state: State,
+    model: NewtonModel,
+    found: Assessment,
+    trials: Array,
+    restrain: Operator,
 ) -> list[Ray]:
     """Where to look before believing the model."""
     x, value, precision = state.x, jnp.abs(state.value), oracle.precision
@@ -122,9 +118,9 @@ def doubtful_rays(
 
     random = model.units * noise(model.step.size, model.step.dtype)
     directions = jnp.concatenate([jnp.stack([random, model.step, model.level]), model.downhill])
-    random, ahead, *doubtful = jax.vmap(
-        lambda m: x.project(restrained(oracle, state, far(x.project(m))))
-    )(directions)
+    random, ahead, *doubtful = jax.vmap(lambda m: x.project(restrain(far(x.project(m)))))(
+        directions
+    )
     # A residual that is rounded in proportion to the point changes the value by about this much.
     drift = precision.eps * norm(model.valley / model.units) * jnp.sqrt(value)
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))

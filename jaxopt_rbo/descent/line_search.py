@@ -1,4 +1,4 @@
-"""Line searches, one trial at a time, so that the solver evaluates the objective at one site."""
+"""Line searches, one trial at a time, so that the solver compiles the objective only once."""
 
 import abc
 from typing import NamedTuple

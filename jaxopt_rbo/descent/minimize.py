@@ -20,8 +20,8 @@ from jaxopt_rbo.descent.implicit import (
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.solver import Solver, begin, run, unroll
 from jaxopt_rbo.descent.step_rule import OnAllBatches
-from jaxopt_rbo.descent.termination import Termination
-from jaxopt_rbo.descent.verdict import termination_for
+from jaxopt_rbo.descent.termination import GradientNorm, Termination
+from jaxopt_rbo.descent.verdict import Verdict
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
@@ -45,17 +45,16 @@ def run_minimize(
     objective = Objective(fn, x0, manifold, args, has_aux, batches)
     if solver.needs_gradient and not objective.has_gradient:
         raise no_gradient("fn", "x")
-    if termination is None and solver.takes_batches and batches is not None:
-        termination = OnAllBatches(-1.0 if limits.tol is None else limits.tol)
-    rule = termination_for(limits.tol) if termination is None else termination
+    if termination is not None:
+        rule = termination
+    elif solver.takes_batches and batches is not None:
+        rule = OnAllBatches(limits.tol)
+    else:
+        rule = Verdict() if limits.tol is None else GradientNorm(limits.tol)
 
     def solve() -> Solution:
-        job = (
-            solver,
-            objective,
-            rule,
-            begin(solver, objective, objective.start, rule, limits.max_steps),
-        )
+        start = begin(solver, objective, objective.start, rule, limits.max_steps)
+        job = solver, objective, rule, start
         if unrolled_steps is None:
             end, history = run(*job, history_steps, limits.bar)
         else:

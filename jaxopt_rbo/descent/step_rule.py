@@ -108,18 +108,16 @@ class OptaxRule(StepRule):
 
 
 class OnAllBatches(Termination):
-    """For a step rule on batches. One certifies nothing, so only their mean is held against `tol`.
+    """For a step rule on batches. One certifies nothing, so `tol` is for their mean."""
 
-    A negative `tol` stands for none.
-    """
-
-    tol: Array | float
+    tol: Array | None
 
     reviews = True
 
     def is_done(self, oracle: Objective, state: State) -> tuple[Array, None]:
         period = _EPOCHS_BETWEEN_CHECKS * oracle.batch_count
-        return (self.tol >= 0) & (state.steps % period == 0) & (oracle.whole is not None), None
+        checks = self.tol is not None and oracle.whole is not None
+        return checks & (state.steps % period == 0), None
 
     def review(self, solver: Solver, oracle: Objective, state: State) -> State:
         if not isinstance(oracle.batches, Stacked):
@@ -128,10 +126,14 @@ class OnAllBatches(Termination):
         def on_all(state: State) -> State:
             counts = state.counts.plus(gradients=oracle.batch_count)
             state = state.at(state.x, evaluate(oracle.function, state.x))._replace(counts=counts)
-            status = jnp.where(state.status == Status.CONVERGED, state.limit, state.status)
-            met = (state.grad_norm <= jnp.asarray(self.tol, oracle.dtype)) & (
-                state.obstacle == Status.RUNNING
+            if self.tol is None:
+                return state
+            met = state.grad_norm <= jnp.asarray(self.tol, oracle.dtype)
+            status = first_status(
+                (met & (state.obstacle == Status.RUNNING), Status.CONVERGED),
+                (state.status == Status.CONVERGED, state.limit),
+                otherwise=state.status,
             )
-            return state._replace(status=first_status((met, Status.CONVERGED), otherwise=status))
+            return state._replace(status=status)
 
         return when(~state.running, on_all, state)

@@ -34,9 +34,9 @@ class Stacked(eqx.Module):
             index = _shuffled(index, self.count, jax.random.fold_in(self.key, epoch))
         return jax.tree.map(lambda array: array[index], self.arrays)
 
-    def draw(self, ticket: Array) -> PyTree:
-        """A batch at random, independently for each ticket."""
-        index = scramble(ticket ^ seed_of(self.key)) % jnp.uint32(self.count)
+    def draw(self, seed: Array) -> PyTree:
+        """A batch at random, independently for each seed."""
+        index = scramble(seed ^ seed_of(self.key)) % jnp.uint32(self.count)
         return jax.tree.map(lambda array: array[index], self.arrays)
 
     def average(self, fn: Callable[[PyTree], PyTree]) -> PyTree:
@@ -71,8 +71,8 @@ class Sampled(eqx.Module):
             )
         return self.sample(jax.random.fold_in(self.key, step))
 
-    def draw(self, ticket: Array) -> PyTree:
-        return self.at(ticket)
+    def draw(self, seed: Array) -> PyTree:
+        return self.at(seed)
 
 
 Batches = Stacked | Sampled

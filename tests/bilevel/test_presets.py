@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxopt_rbo as rbo
 from experiments import method_comparison
 from experiments.similarity_problem import PROBLEM, make_instance, true_grad_norm
-from jaxopt_rbo.bilevel import site
+from jaxopt_rbo.bilevel import step_context
 from jaxopt_rbo.linalg.dense import scramble
 
 RNG = np.random.default_rng(0)
@@ -35,7 +35,7 @@ class Transcription:
         self.x, self.y, self.z, self.v, self.sums = X0, Y0, Y0, np.zeros(2), np.full(3, 4.0)
 
     def batch(self, purpose, index=0, upper=False):
-        number = site.ticket(self.t, purpose, index)
+        number = step_context.draw_seed(self.t, purpose, index)
         return int(scramble(~number if upper else number)) % 7 if self.noisy else 0
 
     def gy(self, y, k):
@@ -54,10 +54,10 @@ class Transcription:
     def double_loop(self, solve, fading=False):
         scale = (1 + self.t / 100) ** -0.5 if fading else 1
         for i in range(3):
-            self.y = self.y - 0.2 * scale * self.gy(self.y, self.batch(site.LOWER_STEP, i))
-        u = self.u(self.y, self.batch(site.CROSS, upper=True))
-        self.v = solve(self, self.hessian(self.batch(site.LOWER_STEP, 3)), u)
-        self.move([self.y[1], 0, 0] + B[self.batch(site.CROSS)].T @ self.v, 0.1 * scale)
+            self.y = self.y - 0.2 * scale * self.gy(self.y, self.batch(step_context.LOWER_STEP, i))
+        u = self.u(self.y, self.batch(step_context.CROSS, upper=True))
+        self.v = solve(self, self.hessian(self.batch(step_context.LOWER_STEP, 3)), u)
+        self.move([self.y[1], 0, 0] + B[self.batch(step_context.CROSS)].T @ self.v, 0.1 * scale)
 
     def exact(self, hessian, u):
         return np.linalg.solve(hessian, u)
@@ -66,8 +66,8 @@ class Transcription:
         return 0.2 * sum(np.linalg.matrix_power(np.eye(2) - 0.2 * hessian, i) for i in range(5)) @ u
 
     def random(self, _, u):
-        for i in range(int(scramble(site.ticket(self.t, site.LENGTH))) % 5):
-            u = u - 0.2 * self.hessian(self.batch(site.HESSIAN, i)) @ u
+        for i in range(int(scramble(step_context.draw_seed(self.t, step_context.LENGTH))) % 5):
+            u = u - 0.2 * self.hessian(self.batch(step_context.HESSIAN, i)) @ u
         return 0.2 * 5 * u
 
     def warm_cg(self, hessian, u):
@@ -86,10 +86,13 @@ class Transcription:
         gamma, weight = 0.2 * w**-c, 10 * w ** (a - c)
         alpha = 0.5 * gamma / weight
         for i in range(3):
-            f, g = self.batch(site.LOWER_STEP, i, upper=True), self.batch(site.LOWER_STEP, i)
+            f, g = (
+                self.batch(step_context.LOWER_STEP, i, upper=True),
+                self.batch(step_context.LOWER_STEP, i),
+            )
             self.y = self.y - gamma * self.gy(self.y, g)
             self.z = self.z - alpha * (self.u(self.z, f) + weight * self.gy(self.z, g))
-        g = self.batch(site.LOWER_STEP, 3)
+        g = self.batch(step_context.LOWER_STEP, 3)
         self.move([self.z[1], 0, 0] - weight * B[g].T @ (self.z - self.y), 10 * alpha)
 
     def single_loop(self):

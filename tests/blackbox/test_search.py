@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
 
@@ -30,7 +30,8 @@ def test_budget_bounds_and_the_best_point_are_those_really_evaluated(solver):
         jax.effects_barrier()
         assert len(seen) == sol.counts.evaluations <= budget
         assert np.all((low <= np.array(seen)) & (np.array(seen) <= high))
-        assert_array_equal(sol.x, min(seen, key=bowl))
+        assert np.any(np.all(np.array(seen) == np.asarray(sol.x), 1))
+        assert_allclose(bowl(sol.x), min(map(bowl, seen)), rtol=1e-15)
     assert_allclose(sol.x, [1, 2, 2, 5], atol=1e-3)
 
 

@@ -12,13 +12,13 @@ LOWER_STEP, HESSIAN, CROSS, LENGTH = range(4)
 """What a random draw is for. Draws for different purposes are independent."""
 
 
-def ticket(step: ArrayLike, purpose: int, index: ArrayLike = 0) -> Array:
-    """The number of the `index`-th draw for a purpose at an outer step."""
+def draw_seed(step: ArrayLike, purpose: int, index: ArrayLike = 0) -> Array:
+    """The seed of the `index`-th draw for a purpose at an outer step."""
     slot = jnp.asarray(index).astype(jnp.uint32) * 4 + purpose
     return scramble(scramble(jnp.asarray(step).astype(jnp.uint32) + 1) + slot)
 
 
-class Site:
+class StepContext:
     """The problem at one x.
 
     Attributes:
@@ -44,23 +44,23 @@ class Site:
         self.one_batch = one_batch
         self.is_noisy = oracles.sampled is not None and not one_batch
         if not self.is_noisy:
-            shared = ticket(step, LOWER_STEP)
+            shared = draw_seed(step, LOWER_STEP)
             self._fixed = Slice(oracles, x, None if oracles.sampled is None else (shared, shared))
 
     def draw(self, purpose: int, index: ArrayLike = 0) -> Slice:
         """The problem on a batch for each level; without noise, always the same one."""
         if not self.is_noisy:
             return self._fixed
-        number = ticket(self.step, purpose, index)
+        number = draw_seed(self.step, purpose, index)
         return Slice(self.oracles, self.x, (~number, number))
 
     def random_below(self, bound: Array) -> Array:
-        bits = scramble(ticket(self.step, LENGTH) ^ self.oracles.seed)
+        bits = scramble(draw_seed(self.step, LENGTH) ^ self.oracles.seed)
         return (bits % bound.astype(jnp.uint32)).astype(jnp.int32)
 
-    def moved_to(self, x: Chart) -> "Site":
+    def moved_to(self, x: Chart) -> "StepContext":
         settings = self.step, self.accuracy, self.enabled, self.exponential, self.one_batch
-        return Site(self.oracles, x, *settings)
+        return StepContext(self.oracles, x, *settings)
 
     def move(self, y: Chart, m: Array) -> Chart:
         return y.moved_to(y.move(m, self.exponential))
