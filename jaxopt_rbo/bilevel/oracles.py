@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo._jaxprs.staging import Staged, stage
+from jaxopt_rbo.bilevel.differentiation import second_derivatives, with_reverse_mode
 from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.descent.autodiff import Function
 from jaxopt_rbo.descent.precision import Precision
@@ -74,7 +75,8 @@ class Oracles:
 
         def both(fn: Callable[..., Any], inputs: Leaves) -> tuple[Staged, ...]:
             with full_precision():
-                return tuple(stage(functools.partial(fn, level), inputs, y) for level in (0, 1))
+                staged = [stage(functools.partial(fn, level), inputs, y) for level in (0, 1)]
+                return tuple(with_reverse_mode(part, inputs, y) for part in staged)
 
         finite = not any(isinstance(source, Sampled) for source in batches or ())
         self.whole = both(on_all, x) if finite else ()
@@ -163,13 +165,8 @@ class Slice:
         return self._first_order(1, y)
 
     def lower(self, y: Chart) -> Lower:
-        def gradient(features: Leaves, y: Leaves) -> tuple[Leaves, Array]:
-            value, euclidean = jax.value_and_grad(lambda y: self._finish(1, features, y)[0])(y)
-            return euclidean, value
-
-        # One pullback of the gradient gives both second derivatives, also through a `custom_vjp`.
-        euclidean, pull, value = with_quick_products(
-            lambda *inputs: jax.vjp(gradient, *inputs, has_aux=True), self._features[1], y.point
+        value, euclidean, pull = second_derivatives(
+            lambda *inputs: self._finish(1, *inputs)[0], self._features[1], y.point
         )
         hessian = y.hessian(euclidean, lambda u: with_quick_products(lambda u: pull(u)[1], u))
 

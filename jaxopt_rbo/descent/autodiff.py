@@ -18,7 +18,7 @@ from jaxopt_rbo.manifolds.packing import Leaves
 
 Function = Callable[[Leaves], tuple[Array, PyTree]]
 
-_NO_RULE = (NotImplementedError, TypeError, ValueError)
+NO_RULE = (NotImplementedError, TypeError, ValueError)
 """What JAX raises for a derivative that it cannot take. The function itself has traced already."""
 
 
@@ -26,7 +26,7 @@ def value_and_gradient(fn: Function, point: Leaves) -> tuple[tuple[Array, PyTree
     """By reverse mode; or where that fails, as on a `while_loop`, by forward mode."""
     try:
         return with_quick_products(jax.value_and_grad(fn, has_aux=True), point)
-    except _NO_RULE:
+    except NO_RULE:
         flat, unravel = ravel_pytree(point)
 
         def slope(index: Array) -> Array:
@@ -62,7 +62,7 @@ def second_order(fn: Function, x: Chart) -> tuple[Evaluation, Operator] | None:
         try:
             euclidean, product, (value, aux) = mode()
             jax.eval_shape(product, x.point)
-        except _NO_RULE:
+        except NO_RULE:
             continue
         return Evaluation(value, aux, x.gradient(euclidean)), x.hessian(euclidean, product)
     return None
