@@ -20,6 +20,7 @@ class Sample(NamedTuple):
     value: Array
     grad_norm: Array
     size: Array
+    """The norm of the point, or of the start if that is more."""
 
 
 class DampedStep(NamedTuple):
@@ -54,7 +55,7 @@ class DampedStep(NamedTuple):
         rise, noise = trial.value - self.base.value, precision.noise(self.base.value)
         descends = rise < 1e-4 * self.fraction * self.forecast - noise
         # The last steps change the value by less than its rounding, so the gradient judges them.
-        short = self.fraction * self.length <= precision.step**0.5 * jnp.maximum(self.base.size, 1)
+        short = self.fraction * self.length <= precision.step**0.5 * self.base.size
         polishes = (rise <= noise) | (short & (trial.grad_norm < self.base.grad_norm / 2))
         finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.grad_norm)
         return finite & ((self.fraction == 0) | descends | (polishes & ~self.escapes))
@@ -65,7 +66,7 @@ class DampedStep(NamedTuple):
         fraction = self.fraction * backtrack(rise, self.fraction * self.forecast)
         # A nearly flat objective gives Newton steps too long for backtracking to bring home.
         fraction = jnp.minimum(fraction, 4 * jnp.maximum(self.base.size, 1) / self.length)
-        visible = (-fraction * self.forecast > precision.noise(self.base.value)) & (
-            fraction * self.length > precision.eps * self.base.size
+        visible = (-fraction * self.forecast > precision.noise(self.base.value)) & jnp.any(
+            self.base.chart.rounded(fraction * self.direction) != 0
         )
         return self._replace(fraction=jnp.where(visible, fraction, 0))

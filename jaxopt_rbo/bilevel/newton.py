@@ -100,8 +100,8 @@ class _State(NamedTuple):
     forcing: Array
     best_value: Array
     best_norm: Array
-    longest: Array
-    """The longest of the Newton steps so far."""
+    start: Array
+    """The extent of the first y."""
     strikes: Array
     """Accepted points in a row that set no record, which is how the limit of precision shows."""
     passes: Array
@@ -144,7 +144,7 @@ class Newton:
             forcing=self._tighten(jnp.array(_FIRST_FORCING, zero.dtype)[self.accuracy.level], work),
             best_value=zero + jnp.inf,
             best_norm=zero + jnp.inf,
-            longest=zero,
+            start=start.y.extent(),
             strikes=jnp.int32(0),
             passes=jnp.int32(0),
             done=~jnp.asarray(enabled),
@@ -156,7 +156,9 @@ class Newton:
         """Evaluate the lower objective at the trial y; go on from there, or shorten the step."""
         y = state.trial
         lower = self.problem.lower(y)
-        here = Sample(y, lower.value, norm(lower.gradient), norm(y.extent()))
+        here = Sample(
+            y, lower.value, norm(lower.gradient), jnp.maximum(norm(y.extent()), norm(state.start))
+        )
         accepted = ~state.done & state.step.accepts(here, self.precision)
         unusable = ~accepted & (state.step.fraction == 0)
 
@@ -195,10 +197,10 @@ class Newton:
         lowest = here.value + precision.noise(here.value) < state.best_value
         flattest = here.grad_norm < state.best_norm / 2
         contraction = here.grad_norm / step.base.grad_norm
-        remaining = step.length * jnp.fmin(1, contraction * work.preconditioner.condition)
-        # A solution at zero has no size of its own, so the way there lends it a little.
-        size = jnp.maximum(here.size, precision.step * state.longest)
-        still = (here.grad_norm == 0) | (step.is_exact & (remaining <= precision.step * size))
+        remaining = step.direction * jnp.fmin(1, contraction * work.preconditioner.condition)
+        units = work.preconditioner.model.units()
+        short = precision.is_short(remaining, here.chart.extent(), state.start, units)
+        still = (here.grad_norm == 0) | (step.is_exact & short)
         contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
         # An h known to be far above `tol` certifies nothing, so it can wait until y is solved.
         waits = self.certifying & (norm(state.estimate.gradient) > 10 * self.accuracy.tol)
@@ -240,7 +242,7 @@ class Newton:
         # Steps that rounding keeps from shrinking are harmless if their gain is rounding too.
         noisy = step.is_exact & (-step.forecast <= precision.eps * precision.noise(here.value))
         adrift = last & ~still & ~noisy & (flag == CGFlag.SOLVED)
-        lost = step.length > precision.step**0.5 * jnp.maximum(here.size, 1)
+        lost = step.length > precision.step**0.5 * here.size
         status = first_status(
             (unbounded, state.estimate.status),
             # Negative curvature along which nothing can be gained is a zero that was rounded.
@@ -256,7 +258,6 @@ class Newton:
             forcing=forcing,
             best_value=jnp.minimum(here.value, state.best_value),
             best_norm=jnp.where(lowest | flattest, here.grad_norm, state.best_norm),
-            longest=jnp.maximum(state.longest, step.fraction * step.length),
             strikes=strikes,
             done=done | unbounded | (flag == CGFlag.NON_FINITE),
         )

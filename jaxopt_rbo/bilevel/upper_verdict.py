@@ -19,11 +19,14 @@ from jaxopt_rbo.linalg.dense import norm
 
 
 class UpperVerdict(Verdict):
-    effort = Effort(32, 3, 8, 8, 6)
+    effort = Effort(32, 8, 8, 8, 6)
 
-    def is_due(self, state: State) -> bool:
-        # The differences mean little until the gradient itself is small.
-        return False
+    def is_due(self, state: State) -> Array:
+        # It cannot wait for a move, since the point is certified in place first.
+        return (state.progress.evaluations >= state.record.due) & (state.steps < state.max_steps)
+
+    def interval(self, size: int, evaluations: Array | int) -> Array:
+        return jnp.maximum(evaluations, 2 * self.effort.dense_limit)
 
     def assess(self, oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> Assessment:
         found, precision = super().assess(oracle, state, model, solved), oracle.precision
@@ -34,6 +37,7 @@ class UpperVerdict(Verdict):
             # A diagonal from a few products only suggests directions, and trials must decide.
             rounding = state.progress.curvature * precision.cancellation(norm(state.x.extent()))
             plausible = fallen | ((found.plausible | found.halted) & (state.grad_norm <= rounding))
+            found = found._replace(halted=jnp.bool_(True))
         return found._replace(plausible=plausible & (found.gain < jnp.inf))
 
     def restrain(self, oracle: Oracle, state: State, step: Array, is_newton: bool = False) -> Array:
@@ -67,8 +71,11 @@ class UpperVerdict(Verdict):
             progress=after.progress._replace(first_norm=first_norm, target=target)
         )
         if not model.inverse.is_dense:
-            return after._replace(direction=state.direction, model=state.model)
-        # Only a dense and definite model is good enough to steer by.
+            # A diagonal steers only once a trial has borne it out.
+            return after._replace(
+                direction=state.direction, model=select(jumps, after.model, state.model)
+            )
+        # Only a definite model is good enough to steer by.
         definite = jnp.all(model.downhill == 0) & jnp.all(model.level == 0)
         identity = Curvature.identity(model.step.size, oracle.dtype)
         steers = definite & ~jumps & jnp.isfinite(model.inverse.factor).all()

@@ -51,12 +51,9 @@ def seems_done(state: State, precision: Precision) -> Array:
 def assess(precision: Precision, state: State, model: NewtonModel, solved: Array) -> Assessment:
     record, eps = state.record, precision.eps
     gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
-    length, size, first_size = (
-        norm(vector / model.units)
-        for vector in (model.step, state.x.magnitudes(), record.start_magnitudes)
-    )
-    # A minimum at zero has no size of its own, so the start lends it a little.
-    short = length <= precision.step * (size + precision.step * first_size)
+    vectors = model.step, state.x.magnitudes(), record.start_magnitudes
+    short = precision.is_short(*vectors, model.units)
+    length, size, first_size = (norm(vector / model.units) for vector in vectors)
     size += eps * first_size
     # Where the minimum is infinitely far, steps stay long while their gain dies away.
     negligible, shrinking = eps**0.75 * jnp.abs(state.value), gain < record.least_gain / 2

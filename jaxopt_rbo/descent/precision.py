@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import divide, dot
+from jaxopt_rbo.linalg.dense import divide, dot, norm
 
 
 class Precision(NamedTuple):
@@ -28,6 +28,14 @@ class Precision(NamedTuple):
     def cancellation(self, value: Array) -> Array:
         """The same for a value whose terms largely cancel, as those of residuals do."""
         return self.eps ** (2 / 3) * jnp.abs(value)
+
+    def is_short(self, step: Array, point: Array, start: Array, units: Array) -> Array:
+        """Whether a step is negligible beside the point, in the units of a curvature model.
+
+        A minimum at zero has no size of its own, so the start lends it a little.
+        """
+        length, size, first_size = (norm(vector / units) for vector in (step, point, start))
+        return length <= self.step * (size + self.step * first_size)
 
 
 def relative_size(step: Array, point: Array, gradient: Array) -> Array:

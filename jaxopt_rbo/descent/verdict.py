@@ -83,9 +83,7 @@ class Verdict(Termination):
             start_magnitudes=state.x.magnitudes(),
             steps=state.steps,
             jumped_at=state.steps,
-            due=jnp.int32(
-                2 * (_dense_cost(size) if model.is_dense else self.effort.least_products)
-            ),
+            due=jnp.int32(2 * self.interval(size, self.effort.least_products)),
             value=unknown,
             least_gain=unknown,
             strikes=jnp.int32(0),
@@ -108,6 +106,13 @@ class Verdict(Termination):
         moved = (state.steps > state.record.steps) & (state.steps < state.max_steps)
         return moved & (state.progress.evaluations >= state.record.due)
 
+    def interval(self, size: int, evaluations: Array | int) -> Array | int:
+        """The evaluations until the next review is due: about as many as it costs.
+
+        The products of a dense model run in batches. Other reviews come when the count has doubled.
+        """
+        return max(8, size // 4) if size <= self.effort.dense_limit else evaluations
+
     def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
         stuck = state.is_stuck & (state.status == state.obstacle)
         wanted = (state.status == Status.CONVERGED) | stuck
@@ -115,7 +120,9 @@ class Verdict(Termination):
 
     def _review(self, solver: Solver, oracle: Oracle, state: State, enabled: Array) -> State:
         """Measure the curvature, try what it leaves in doubt, and end the run or send it on."""
-        ready = state.is_stuck | seems_done(state, oracle.precision) | (not solver.uses_model)
+        # L-BFGS on an exact oracle takes a large model's units on trust, and needs no more of it.
+        only_scales = solver.uses_model and oracle.is_exact
+        ready = state.is_stuck | seems_done(state, oracle.precision) | (not only_scales)
         model, calls = self._measure(oracle, state, enabled & ready)
         found = self.assess(oracle, state, model, ready | model.inverse.is_dense)
         model = model._replace(step=self.restrain(oracle, state, model.step, is_newton=True))
@@ -199,7 +206,7 @@ class Verdict(Termination):
             otherwise=state.obstacle,
         )
         evaluations = state.progress.evaluations
-        wait = _dense_cost(model.step.size) if steered and model.inverse.is_dense else evaluations
+        wait = self.interval(model.step.size, evaluations) if steered else evaluations
         record = record._replace(
             due=jnp.where(retries, 0, evaluations + wait),
             jumped_at=jnp.where(jumps, state.steps, record.jumped_at),
@@ -227,8 +234,3 @@ class Unreviewed(Verdict):
 
     def is_due(self, state: State) -> bool:
         return False
-
-
-def _dense_cost(size: int) -> int:
-    """The gradients that take about as long as a dense model, whose products run in batches."""
-    return max(8, size // 4)

@@ -101,7 +101,10 @@ class Curvature(NamedTuple):
 
     def units(self) -> Array:
         """For each unknown, a move that changes the value about as much as any other's does."""
-        return jnp.abs(self.factor).max(0) if self.is_dense else self.factor
+        if not self.is_dense:
+            return self.factor
+        ones = jnp.ones_like(self.factor[0])
+        return jax.lax.cond(self.built, lambda: jnp.abs(self.factor).max(0), lambda: ones)
 
     def rebuilt(self, hessian: Hessian) -> tuple["Curvature", PyTree]:
         """The model at what should be a minimum, and the calls made.
@@ -192,7 +195,7 @@ def equilibrate(
     width = math.log(spread)
 
     def improve(carry: PyTree) -> PyTree:
-        done, _, units, _, calls = carry
+        done, _, last, units, _, calls = carry
         probes = noise(_PROBES * len(units), units.dtype, 1 + done).reshape(_PROBES, -1)
         products, more = hessian.times(probes * units[None])
         norms = units * jnp.abs(products).mean(0)
@@ -201,7 +204,10 @@ def equilibrate(
         # Within the noise of the estimate, equal units stay equal, and eigenvalues stay clustered.
         change = jnp.where(jnp.abs(logs - logs.mean()) < width / 2, logs.mean(), logs)
         units = jnp.where(flat, units, units * jnp.exp(-change / 2))
-        return done + 1, jnp.ptp(logs) > width, units, flat, jax.tree.map(jnp.add, calls, more)
+        # A spread that does not shrink is the error of the products.
+        goes_on = (jnp.ptp(logs) > width) & (jnp.ptp(logs) < 0.75 * last) & (done + 1 < rounds)
+        return done + 1, goes_on, jnp.ptp(logs), units, flat, jax.tree.map(jnp.add, calls, more)
 
-    start = jnp.int32(0), jnp.bool_(True), units, units < 0, hessian.no_calls
-    return jax.lax.while_loop(lambda carry: carry[1] & (carry[0] < rounds), improve, start)[2:]
+    unknown = jnp.full((), jnp.inf, units.dtype)
+    start = jnp.int32(0), jnp.bool_(True), unknown, units, units < 0, hessian.no_calls
+    return jax.lax.while_loop(lambda carry: carry[1], improve, start)[3:]
