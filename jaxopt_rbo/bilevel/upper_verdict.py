@@ -49,11 +49,6 @@ class UpperVerdict(Verdict):
         gains = is_newton & (-state.gradient * step > oracle.precision.step * jnp.abs(state.value))
         return jnp.where((sizes == 0) | gains, step, jnp.clip(step, -sizes, sizes))
 
-    def least_gain(self, oracle: Oracle, state: State) -> Array:
-        if state.gradient.size <= self.effort.dense_limit:
-            return super().least_gain(oracle, state)
-        return oracle.precision.step * jnp.abs(state.value)
-
     def send_on(
         self,
         solver: Solver,

@@ -167,7 +167,7 @@ class Verdict(Termination):
             oracle, state, model, found, trials, lambda step: self.restrain(oracle, state, step)
         )
         rounding = 4 * oracle.precision.eps * dot(jnp.abs(state.gradient), state.x.magnitudes())
-        margin = rounding + self.least_gain(oracle, state)
+        margin = rounding + slight_gain(state, oracle.precision) / 4
         lower, jump, calls = find_lower(oracle, state, rays, margin, model.firm_inverse)
         # A jump that the solver did not take was an error of the oracle's.
         return lower & (state.steps != state.record.jumped_at), jump, calls
@@ -178,10 +178,6 @@ class Verdict(Termination):
     def restrain(self, oracle: Oracle, state: State, step: Array, is_newton: bool = False) -> Array:
         """As much of a step as the oracle can be asked about."""
         return step
-
-    def least_gain(self, oracle: Oracle, state: State) -> Array:
-        """The least decrease for which a trial counts as lower."""
-        return slight_gain(state, oracle.precision) / 4
 
     def send_on(
         self,
