@@ -41,7 +41,7 @@ def seems_done(state: State, precision: Precision) -> Array:
     forecast, value = jnp.abs(dot(state.gradient, state.direction)), jnp.abs(state.value)
     magnitudes = state.x.magnitudes() + precision.eps * state.record.start_magnitudes
     relative = relative_size(state.direction, magnitudes, state.gradient)
-    fallen = state.grad_norm < state.progress.target
+    fallen = (state.grad_norm < state.progress.target) | (state.steps >= state.max_steps)
     settled = (relative <= precision.gradient) & (forecast <= precision.eps**0.75 * value / 10)
     settled |= forecast <= precision.eps * value / 100
     still = (relative <= precision.eps**0.85) & (fallen | (state.record.value == jnp.inf))
@@ -122,7 +122,10 @@ def doubtful_rays(
     drift = precision.eps * norm(model.valley / model.units) * jnp.sqrt(value)
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
     newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
+    vanished = x.magnitudes() <= precision.eps * state.record.start_magnitudes
     return [
+        # No Newton step is short beside a minimum at zero, so they would go on until underflow.
+        Ray(jnp.where(vanished, -x.extent(), 0), once),
         Ray(
             model.step, newton_trials, jnp.maximum(divide(reach, norm(model.step / model.units)), 1)
         ),
