@@ -41,10 +41,13 @@ class ConfinedLBFGS(LBFGS):
     def direction(self, state: State, pairs: Pairs, length: Array) -> Array:
         (reach, last_gradient), gradient = state.memory.learned, state.gradient
         direction = state.x.project(super().direction(state, pairs, length))
-        # Until a model gives their units, entries whose gradient has died away stand still.
-        floor = Precision.of(gradient.dtype).gradient / 10 * jnp.max(jnp.abs(gradient))
-        alive = jnp.fmax(jnp.abs(gradient), jnp.abs(last_gradient)) >= floor
-        direction = jnp.where(alive | (state.model is not None and state.model.built), direction, 0)
+        # Entries whose gradient has died away stand still, unless a dense model couples them.
+        model = state.model
+        units = 1 if model is None or model.is_dense else model.factor
+        coupled = model is not None and model.is_dense and model.built
+        floor = Precision.of(gradient.dtype).gradient / 10 * jnp.max(jnp.abs(units * gradient))
+        alive = units * jnp.fmax(jnp.abs(gradient), jnp.abs(last_gradient)) >= floor
+        direction = jnp.where(alive | coupled, direction, 0)
         clipped = jnp.clip(direction, -reach, reach)
         scaled = direction * jnp.minimum(1, reach / jnp.max(jnp.abs(direction)))
         return jnp.where(dot(gradient, clipped - scaled) < 0, clipped, scaled)

@@ -19,7 +19,7 @@ from jaxopt_rbo.linalg.dense import norm
 
 
 class UpperVerdict(Verdict):
-    effort = Effort(32, 8, 8, 8, 6)
+    effort = Effort(dense_limit=32, least_products=8, evaluations_per_product=8, trials=6)
 
     def is_due(self, state: State) -> Array:
         # It cannot wait for a move, since the point is certified in place first.

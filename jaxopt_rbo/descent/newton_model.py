@@ -91,14 +91,14 @@ def dense_model(
 
 
 def diagonal_model(
-    hessian: Hessian, gradient: Array, fallback: Array, guess: Array, budget: Array, rounds: int
+    hessian: Hessian, gradient: Array, fallback: Array, guess: Array, budget: Array
 ) -> NewtonModel:
     """From a diagonal and two solves by CG of at most `budget` products each, in linear memory.
 
     The first solve is for a random vector, since CG from the gradient can miss a saddle. It also
     shows how ill-conditioned the Hessian is, and so how far the second must go for the Newton step.
     """
-    units, flat, calls = equilibrate(hessian, guess, rounds=rounds)
+    units, flat, calls = equilibrate(hessian, guess)
     units = jnp.where(flat, fallback, units)
     inverse, size = Curvature(units, jnp.bool_(True)), gradient.size
     sides = jnp.where(flat[None], 0, jnp.stack([noise(size, units.dtype) / units, -gradient]))

@@ -104,7 +104,7 @@ def difference(
     The step is `spacing` beside the magnitudes. An entry that is nearly zero has no magnitude to
     speak of, so a step whose curvature would not show beside the value is lengthened.
     """
-    visible = spacing**2 * jnp.abs(here.value) / 100
+    visible = spacing * float(jnp.finfo(m.dtype).eps) ** 0.5 * jnp.abs(here.value) / 100
 
     def attempt(carry: PyTree) -> PyTree:
         tries, size, product, calls = carry

@@ -38,8 +38,6 @@ class Effort(NamedTuple):
     """What a review may spend."""
 
     dense_limit: int
-    rounds: int
-    """Of equilibration, beyond the dense limit."""
     least_products: int
     evaluations_per_product: int
     """CG may take one product for so many of the run's evaluations, and `least_products` anyway."""
@@ -73,7 +71,9 @@ class Verdict(Termination):
     """
 
     reviews = True
-    effort: ClassVar[Effort] = Effort(DENSE_LIMIT, 12, 50, 2, 24)
+    effort: ClassVar[Effort] = Effort(
+        DENSE_LIMIT, least_products=50, evaluations_per_product=2, trials=24
+    )
 
     def begin(self, oracle: Oracle, state: State) -> State:
         size, unknown = state.gradient.size, jnp.full((), jnp.inf, oracle.dtype)
@@ -156,7 +156,7 @@ class Verdict(Termination):
         earned = state.progress.evaluations // effort.evaluations_per_product
         budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)
         guess = state.model.factor
-        return diagonal_model(hessian, gradient, fallback, guess, budget, effort.rounds), calls
+        return diagonal_model(hessian, gradient, fallback, guess, budget), calls
 
     def _try_doubts(
         self, oracle: Oracle, state: State, model: NewtonModel, found: Assessment, enabled: Array

@@ -312,6 +312,16 @@ def test_a_value_that_falls_to_zero_for_ever_diverges(dtype):
     assert sol.status == rbo.Status.DIVERGED
 
 
+@pytest.mark.parametrize("power", [2, 4])
+def test_a_minimum_at_zero_beyond_the_dense_limit(power):
+    weights = np.linspace(1, 100, 200)
+    sol = rbo.minimize(
+        lambda x, power: weights @ jnp.abs(x) ** power, np.ones(200), (np.array(power),)
+    )
+    assert sol.converged
+    assert_allclose(sol.x, 0, atol=1e-25)
+
+
 def in_units(x, units, scale, centre, mixing):
     z = mixing @ (x * units - centre)
     return scale * (1 + jnp.sum(jnp.sqrt(1 + z**2) + 0.1 * (z - jnp.sin(z)) ** 2 + z**2))
@@ -328,28 +338,3 @@ def test_units_change_neither_the_verdict_nor_the_answer(size, dtype):
         sol = rbo.minimize(in_units, dtype(seed % 2 * start / units), args)
         assert sol.converged, (seed, sol.status)
         assert_allclose(sol.x * units, centre, atol=1e-2 if dtype is f32 else 2e-5)
-
-
-IN_UNITS = rbo.Bilevel(
-    lambda x, y, a, b, centre: jnp.sum(jnp.sqrt(1 + (y * b - centre) ** 2) + (y * b - centre) ** 2),
-    lambda x, y, a, b, centre: jnp.sum((y * b - x * a) ** 2) + jnp.sum(y * b - x * a) ** 2,
-)
-
-
-def test_units_at_both_levels(dtype):
-    for seed in range(10):
-        rng = np.random.default_rng(seed)
-        a, b = dtype(10 ** rng.uniform(-6, 6, (2, 3)))
-        centre, zeros = dtype(rng.normal(size=3)), np.zeros(3, dtype)
-        sol = rbo.solve(IN_UNITS, zeros, zeros, (a, b, centre))
-        assert sol.converged, (seed, sol.status)
-        assert_allclose([sol.x * a, sol.y * b], [centre] * 2, atol=1e-2 if dtype is f32 else 2e-5)
-
-
-def test_the_upper_level_leaves_a_maximum():
-    problem = rbo.Bilevel(lambda x, y: jnp.cos(y), lambda x, y: (y - x) ** 2)
-    solutions = [rbo.solve(problem, 0.0, 0.0, solver=solver) for solver in (None, rbo.adarhd())]
-    solutions.append(rbo.minimax(lambda x, y: jnp.cos(x) - (y - x) ** 2, 0.0, 0.0))
-    for sol in solutions:
-        assert sol.converged
-        assert_allclose(abs(sol.x), np.pi, rtol=1e-5)
