@@ -22,6 +22,9 @@ for option, setting in CACHE.items():
         os.environ[option.upper()] = str(setting)  # For subprocesses.
         jax.config.update(option, setting)
 
+# The workers keep every core busy, so compiling a program in parallel parts only costs time.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+
 # Float32 tests pass float32 arrays, which also checks that nothing promotes them.
 jax.config.update("jax_enable_x64", True)
 

@@ -12,7 +12,11 @@ import jaxopt_rbo as rbo
 from experiments import report
 from experiments.benchmarks.growth import leafwise
 from experiments.benchmarks.measure import fastest, in_new_process
+from experiments.similarity_problem import PROBLEM, make_instance
+from jaxopt_rbo import portfolio
 from jaxopt_rbo._jaxprs.switch import PASSES, VARIABLE
+from jaxopt_rbo.homotopy import estimators
+from jaxopt_rbo.natural import evolution, recentring
 
 Work = Callable[[], rbo.Solution]
 
@@ -37,6 +41,22 @@ def ridge_head() -> Work:
     )
     head = jnp.zeros(64)
     return lambda: rbo.solve(problem, body, head, (inputs, targets), max_steps=10, tol=0)
+
+
+def similarity() -> Work:
+    """As it is written, it multiplies the data by itself in every call."""
+    w, m, *data = jax.device_put(make_instance(1000, 50, 20, 0))
+    return lambda: rbo.solve(PROBLEM, w, m, data, tol=1e-2)
+
+
+def rugged_search() -> Work:
+    """The objective costs about as much as its random draws do."""
+    start = jnp.full(10, 3.0)
+    return lambda: rbo.search(_rastrigin, start, scale=2.0, budget=20_000)
+
+
+def _rastrigin(x: Array) -> Array:
+    return jnp.sum(x**2 - 10 * jnp.cos(2 * jnp.pi * x))
 
 
 def logistic_regression() -> Work:
@@ -70,29 +90,37 @@ def many_leaves() -> Work:
     )
 
 
-WORK = {
-    "staging": ("solve: a ridge head on a network, 10 steps", ridge_head),
-    "products": ("minimize: logistic regression, 10,000 x 300, 20 steps", logistic_regression),
-    "lanes": ("vmap of solve: 64 ridge penalties", ridge_paths),
-    "packing": ("minimize: 40 Stiefel leaves, 20 steps", many_leaves),
-}
+WORK = [
+    ("staging", "solve: matrix similarity, n = 1000", similarity),
+    ("staging", "solve: a ridge head on a network, 10 steps", ridge_head),
+    ("products", "minimize: logistic regression, 10,000 x 300, 20 steps", logistic_regression),
+    ("lanes", "vmap of solve: 64 ridge penalties", ridge_paths),
+    ("packing", "minimize: 40 Stiefel leaves, 20 steps", many_leaves),
+    ("draws", "search: Rastrigin in 10 unknowns", rugged_search),
+]
 
 
-def seconds(name: str, passes: list[str]) -> tuple[float, float]:
-    """Of the first call, and of a later one."""
-    os.environ[VARIABLE] = ",".join(passes)
-    run = WORK[name][1]()
+def _from_jax(seed: Array, shape: tuple[int, ...], dtype: jnp.dtype) -> Array:
+    return jax.random.normal(jax.random.wrap_key_data(seed), shape, dtype)
+
+
+def seconds(work: Callable[[], Work], without: str | None) -> tuple[float, float]:
+    """Of the first call, and of a later one. It changes its process for good."""
+    os.environ[VARIABLE] = ",".join(name for name in PASSES if name != without)
+    if without == "draws":
+        for module in portfolio, evolution, recentring, estimators:
+            module.normal = _from_jax
+    run = work()
     return report.timed(run)[1], fastest(run, 3)
 
 
 def main(seeds: int) -> None:
     rows = []
-    for name, (work, _) in WORK.items():
-        on = in_new_process(seconds, name, list(PASSES))
-        off = in_new_process(seconds, name, [other for other in PASSES if other != name])
+    for name, title, work in WORK:
+        on, off = (in_new_process(seconds, work, without) for without in (None, name))
         first = f"{on[0]:.1f}", f"{off[0]:.1f}", f"{off[0] / on[0]:.1f}"
         later = f"{1e3 * on[1]:.1f}", f"{1e3 * off[1]:.1f}", f"{off[1] / on[1]:.1f}"
-        rows.append([name, work, *first, *later])
+        rows.append([name, title, *first, *later])
     report.print_table(
         "Each pass on and off; a ratio is off over on",
         ["pass", "work", "first call, s", "off", "ratio", "later call, ms", "off", "ratio"],

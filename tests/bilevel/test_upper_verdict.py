@@ -7,7 +7,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
-from tests.descent.test_verdict import decayed, opaque
+from tests.objectives import decayed, opaque
 
 
 def bowl(z):

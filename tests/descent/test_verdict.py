@@ -16,6 +16,7 @@ import jaxopt_rbo as rbo
 from experiments import raw_regressions
 from experiments.benchmarks import cutest
 from experiments.benchmarks.judge import judge
+from tests.objectives import decayed, misfit, opaque
 
 f32 = np.float32
 
@@ -79,10 +80,6 @@ def test_an_unknown_of_size_1e_9_at_either_level():
     for sol in rbo.minimize(decay_misfit, f32(0.8e-9)), rbo.solve(problem, f32(0.8e-9), f32(0)):
         assert sol.converged
         assert_allclose(sol.x, 1e-9, rtol=1e-4)
-
-
-def misfit(w, matrix, targets):
-    return jnp.sum((matrix @ w - targets) ** 2)
 
 
 @pytest.mark.parametrize("seed", [19, 20, 21, 22, 23])
@@ -259,13 +256,6 @@ def test_the_derivative_of_a_fit_with_raw_columns(columns):
         assert_allclose(found, truth, atol=1e-3 * np.abs(truth).max())
 
 
-def decayed(k):
-    carry = jax.lax.while_loop(
-        lambda c: c[0] < 100, lambda c: (c[0] + 1, c[1] * (1 - k / 100)), (0, jnp.ones_like(k))
-    )
-    return carry[1]
-
-
 def test_only_forward_derivatives():
     def fitted(target):
         return rbo.minimize(lambda k: (decayed(k) - target) ** 2, f32(0))
@@ -273,21 +263,6 @@ def test_only_forward_derivatives():
     assert fitted(f32(0.3)).converged
     found = jax.jvp(lambda target: fitted(target).x, (f32(0.3),), (f32(1),))
     assert_allclose(found, [100 * (1 - 0.3**0.01), -(0.3**-0.99)], rtol=1e-3)
-
-
-@jax.custom_vjp
-def opaque(x, matrix, targets):
-    return misfit(x, matrix, targets)
-
-
-def _opaque_backward(inputs, cotangent):
-    def slope(x, a, b):
-        return 2 * np.asarray(a).T @ (np.asarray(a) @ np.asarray(x) - np.asarray(b))
-
-    return cotangent * jax.pure_callback(slope, inputs[0], *inputs), None, None
-
-
-opaque.defvjp(lambda *inputs: (misfit(*inputs), inputs), _opaque_backward)
 
 
 def with_a_nan_hessian(x, matrix, targets):
