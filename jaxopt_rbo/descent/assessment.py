@@ -51,7 +51,11 @@ def seems_done(state: State, precision: Precision) -> Array:
 def assess(precision: Precision, state: State, model: NewtonModel, solved: Array) -> Assessment:
     record, eps = state.record, precision.eps
     gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
-    vectors = model.step, state.x.magnitudes(), record.start_magnitudes
+    vectors = (
+        model.step,
+        jnp.where(model.pinned, 0, state.x.magnitudes()),
+        jnp.where(model.pinned, 0, record.start_magnitudes),
+    )
     short = precision.is_short(*vectors, model.units)
     length, size, first_size = (norm(vector / model.units) for vector in vectors)
     size += eps * first_size
@@ -61,16 +65,17 @@ def assess(precision: Precision, state: State, model: NewtonModel, solved: Array
 
     fell = state.value < record.value - 8 * eps * jnp.abs(state.value)
     strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
-    halted = state.is_stuck | (strikes > 0) | (solved & (length <= eps**0.85 * size))
+    at_zero = solved & _has_vanished(state, precision) & (length <= eps**0.85 * size)
+    halted = state.is_stuck | (strikes > 0) | at_zero
     # At a pole, the curvature is negative and would explain any gradient.
     rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
     # Nor does rounding excuse a valley that it hides, unless the whole value is rounding.
     rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.gain)
     # Across a kink, differences of gradients look like a huge curvature.
     kinked = record.by_differences & (state.obstacle == Status.STALLED)
-    plausible = clear | (
-        halted & ~kinked & ((model.firm_gain <= slight_gain(state, precision)) | rounding)
-    )
+    # A run that halts in a valley too narrow for the dtype may have far to go, so it is excused less.
+    slight = jnp.where(jnp.any(model.level != 0), negligible, _slight_gain(state, precision))
+    plausible = clear | (halted & ~kinked & ((model.firm_gain <= slight) | rounding))
     # A value that underflows has reached its least, unless the point is still on its way out.
     inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
     plausible |= underflows(state, precision) & inward
@@ -79,7 +84,20 @@ def assess(precision: Precision, state: State, model: NewtonModel, solved: Array
     )
 
 
-def slight_gain(state: State, precision: Precision) -> Array:
+def trial_margin(state: State, precision: Precision) -> Array:
+    """The least change of value that a trial must show."""
+    rounding = 4 * precision.eps * dot(jnp.abs(state.gradient), state.x.magnitudes())
+    return _slight_gain(state, precision) / 4 + jnp.where(
+        _has_vanished(state, precision), rounding, 0
+    )
+
+
+def _has_vanished(state: State, precision: Precision) -> Array:
+    """Whether the minimum looks like zero, beside which no gain is negligible."""
+    return jnp.abs(state.value) <= precision.eps * jnp.abs(state.progress.first_value)
+
+
+def _slight_gain(state: State, precision: Precision) -> Array:
     """A gain that a run which can get no further may leave behind."""
     return precision.eps**0.55 * jnp.abs(state.value)
 
@@ -123,6 +141,11 @@ def doubtful_rays(
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
     newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
     vanished = x.magnitudes() <= precision.eps * state.record.start_magnitudes
+    sizes = x.magnitudes() + state.record.start_magnitudes
+    unsettled = jnp.abs(state.gradient) * model.units**2 > sizes / 100
+    inward = jnp.where(
+        unsettled & (state.gradient * x.extent() > 0), -jnp.sign(state.gradient) * sizes, 0
+    )
     return [
         # No Newton step is short beside a minimum at zero, so they would go on until underflow.
         Ray(jnp.where(vanished, -x.extent(), 0), once),
@@ -135,6 +158,8 @@ def doubtful_rays(
         Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
         # Unknowns that no longer matter may have overshot on to a plateau.
         Ray(jnp.where(model.flat, way_back, 0), trials),
+        # On the shoulder of a plateau the slope is tiny, and so is the curvature.
+        Ray(inward, trials),
         # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
         Ray(near * random, once),
         Ray(near * ahead, once),

@@ -9,8 +9,12 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, cg, probe_tolerance
-from jaxopt_rbo.linalg.curvature import Curvature, Hessian, equilibrate, factorise
-from jaxopt_rbo.linalg.dense import dot, matmul, noise
+from jaxopt_rbo.linalg.curvature import Curvature, Factorisation, Hessian, equilibrate, factorise
+from jaxopt_rbo.linalg.dense import divide, dot, matmul, noise, norm
+from jaxopt_rbo.manifolds.chart import Chart
+
+_PASSES = 3
+_STEEPENING_STEPS = 4
 
 
 class NewtonModel(NamedTuple):
@@ -34,38 +38,43 @@ class NewtonModel(NamedTuple):
     """The Newton step from a second look at those directions, which is only worth a trial."""
     flat: Array
     """The unknowns with no curvature at all."""
+    pinned: Array
+    """The unknowns that the step leaves alone, since rounding would undo their share of it."""
     calls: PyTree
 
 
 def dense_model(
-    hessian: Hessian, gradient: Array, fallback: Array, magnitudes: Array, value: Array
+    hessian: Hessian, x: Chart, gradient: Array, fallback: Array, modest: Array, value: Array
 ) -> NewtonModel:
     """From the whole Hessian.
 
     Args:
         hessian: the products.
+        x: where they are taken.
         gradient: that at the same point.
         fallback: the units of unknowns with no curvature.
-        magnitudes: a typical size for each unknown.
+        modest: a bound on the units, for a second look at negative curvature. An unknown that
+            hardly matters has a huge unit, and swamps every eigenvector.
         value: the size of the objective there.
     """
     matrix, calls = hessian.matrix(gradient.size, gradient.dtype)
     flat = jnp.all(matrix == 0, 1)
     # A slope with no curvature gets a step of its unit, and must not look like a symmetry.
     matrix += jnp.diag(jnp.where(flat & (gradient != 0), (1 / fallback) ** 2, 0))
-    factor, units, spectrum, weak = factorise(matrix, hessian.error, fallback)
+    (factor, units, spectrum, weak), pinned = _factorise_free(
+        matrix, hessian, x, gradient, fallback, value
+    )
     slopes, firm = matmul(factor, gradient), jnp.where(weak[:, None], 0, factor)
     level = matmul(jnp.where(weak, noise(gradient.size, gradient.dtype), 0), factor)
     negative = ~weak & (spectrum < 0)
 
-    def modest(_: PyTree) -> tuple[Array, Array]:
-        # An unknown that hardly matters has a huge unit, and swamps every eigenvector.
-        scale = jnp.minimum(units, magnitudes * jax.lax.rsqrt(value))
+    def in_modest_units(_: PyTree) -> tuple[Array, Array]:
+        scale = jnp.minimum(units, modest)
         values, vectors = jnp.linalg.eigh(scale[:, None] * matrix * scale[None])
         rows, stiff = vectors.T * scale[None], values > -values[0]
         return rows[0], jnp.where(stiff, jax.lax.rsqrt(values), 0)[:, None] * rows
 
-    other, firm = when(negative[0], modest, (jnp.zeros_like(gradient), firm))
+    other, firm = when(negative[0], in_modest_units, (jnp.zeros_like(gradient), firm))
     downhill = jnp.stack([jnp.where(negative[0], factor[0], 0), other])
     downhill = jnp.where(matmul(downhill, gradient)[:, None] > 0, -downhill, downhill)
 
@@ -86,12 +95,37 @@ def dense_model(
     step = -matmul(slopes, kept)
     inverse, firm_inverse = (Curvature(rows, jnp.bool_(True)) for rows in (kept, firm))
     return NewtonModel(
-        inverse, units, step, *gains, firm_inverse, downhill, level, valley, flat, calls
+        inverse, units, step, *gains, firm_inverse, downhill, level, valley, flat, pinned, calls
     )
 
 
+def _factorise_free(
+    matrix: Array, hessian: Hessian, x: Chart, gradient: Array, fallback: Array, value: Array
+) -> tuple[Factorisation, Array]:
+    """The factorisation for the unknowns that can move, and those that cannot.
+
+    An unknown with a large offset, such as a date, may be as close as its last digit allows. The
+    gain that it still promises must not hide what the others have left.
+    """
+
+    def attempt(carry: PyTree) -> PyTree:
+        passes, _, pinned = carry
+        coupled = ~(pinned[:, None] | pinned[None]) | jnp.eye(len(matrix), dtype=bool)
+        found = factorise(jnp.where(coupled, matrix, 0), hessian.error, fallback)
+        found = found._replace(factor=jnp.where(pinned[None], 0, found.factor))
+        slopes = matmul(found.factor, gradient)
+        step = -matmul(slopes, found.factor)
+        lost = (x.rounded(step) == 0) & (-gradient * step > jnp.finfo(value.dtype).eps * value)
+        again = jnp.any(lost) & (passes + 1 < _PASSES) & ~jnp.any(found.weak | (found.spectrum < 0))
+        return jnp.where(again, passes + 1, _PASSES), found, pinned | (lost & again)
+
+    none = jnp.zeros(len(matrix), bool)
+    start = jnp.int32(0), Factorisation(matrix, fallback, fallback, none), none
+    return jax.lax.while_loop(lambda carry: carry[0] < _PASSES, attempt, start)[1:]
+
+
 def diagonal_model(
-    hessian: Hessian, gradient: Array, fallback: Array, guess: Array, budget: Array
+    hessian: Hessian, gradient: Array, fallback: Array, modest: Array, guess: Array, budget: Array
 ) -> NewtonModel:
     """From a diagonal and two solves by CG of at most `budget` products each, in linear memory.
 
@@ -127,7 +161,41 @@ def diagonal_model(
     plain = -inverse.apply(gradient)
     step = jnp.where(flat | jnp.all(solutions[1] == 0), plain, solutions[1])
     gain = jnp.where(jnp.any(flags == CGFlag.NON_FINITE), jnp.nan, -dot(gradient, step))
-    downhill = jnp.where(dot(gradient, downhill) > 0, -downhill, downhill)
+
+    def steepen(carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        def one(calls: PyTree, scale: Array) -> tuple[PyTree, Array]:
+            return _steepened(hessian, downhill, scale, calls)
+
+        return jax.lax.scan(one, carry[1], jnp.stack([units, jnp.minimum(units, modest)]))[::-1]
+
+    rows, calls = when(jnp.any(negative), steepen, (jnp.zeros_like(sides), calls))
+    rows = jnp.where(matmul(rows, gradient)[:, None] > 0, -rows, rows)
+    pinned = jnp.zeros_like(flat)
     return NewtonModel(
-        inverse, units, step, gain, gain, None, downhill[None], level, 0 * step, flat, calls
+        inverse, units, step, gain, gain, None, rows, level, 0 * step, flat, pinned, calls
     )
+
+
+def _steepened(
+    hessian: Hessian, direction: Array, units: Array, calls: PyTree
+) -> tuple[PyTree, Array]:
+    """`calls` with those that it makes, and a direction of more negative curvature in these units.
+
+    CG stops at the first such direction, which may be nearly random and gain too little to show.
+    Each step here minimises the Rayleigh quotient in the plane of its gradient.
+    """
+
+    def step(_: Array, carry: PyTree) -> PyTree:
+        z, image, across, calls = carry
+        across = divide(across, norm(across))
+        product, more = hessian.product(hessian.project(units * across))
+        other = units * hessian.project(product)
+        angle = jnp.arctan2(-2 * dot(z, other), dot(across, other) - dot(z, image)) / 2
+        z, image = (
+            jnp.cos(angle) * a + jnp.sin(angle) * b for a, b in ((z, across), (image, other))
+        )
+        return z, image, image - dot(z, image) * z, jax.tree.map(jnp.add, calls, more)
+
+    start = 0 * direction, 0 * direction, direction / units, calls
+    z, *_, calls = jax.lax.fori_loop(0, _STEEPENING_STEPS, step, start)
+    return calls, units * z

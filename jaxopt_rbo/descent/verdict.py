@@ -16,7 +16,7 @@ from jaxopt_rbo.descent.assessment import (
     assess,
     doubtful_rays,
     seems_done,
-    slight_gain,
+    trial_margin,
     underflows,
 )
 from jaxopt_rbo.descent.escape import find_lower
@@ -27,7 +27,6 @@ from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature
-from jaxopt_rbo.linalg.dense import dot
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -150,13 +149,14 @@ class Verdict(Termination):
         # With no curvature, the unit of an unknown is such that a step changes it by its own size.
         change = jnp.where(gradient != 0, jnp.abs(gradient) * magnitudes, value)
         fallback = magnitudes * jax.lax.rsqrt(jnp.where(change > 0, change, 1))
+        modest = magnitudes * jax.lax.rsqrt(value)
         assert state.model is not None
         if state.model.is_dense:
-            return dense_model(hessian, gradient, fallback, magnitudes, value), calls
+            return dense_model(hessian, state.x, gradient, fallback, modest, value), calls
         earned = state.progress.evaluations // effort.evaluations_per_product
         budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)
         guess = state.model.factor
-        return diagonal_model(hessian, gradient, fallback, guess, budget), calls
+        return diagonal_model(hessian, gradient, fallback, modest, guess, budget), calls
 
     def _try_doubts(
         self, oracle: Oracle, state: State, model: NewtonModel, found: Assessment, enabled: Array
@@ -166,8 +166,7 @@ class Verdict(Termination):
         rays = doubtful_rays(
             oracle, state, model, found, trials, lambda step: self.restrain(oracle, state, step)
         )
-        rounding = 4 * oracle.precision.eps * dot(jnp.abs(state.gradient), state.x.magnitudes())
-        margin = rounding + slight_gain(state, oracle.precision) / 4
+        margin = trial_margin(state, oracle.precision)
         lower, jump, calls = find_lower(oracle, state, rays, margin, model.firm_inverse)
         # A jump that the solver did not take was an error of the oracle's.
         return lower & (state.steps != state.record.jumped_at), jump, calls
@@ -213,13 +212,16 @@ class Verdict(Termination):
         )
         progress = select(goes_on, state.progress.forget_records(), state.progress)
         target = jnp.where(jumps, jnp.inf, jnp.minimum(progress.target, state.grad_norm / 3))
+        # The units at a saddle say little about those beyond it, and a diagonal would keep them long.
+        left_saddle = jumps & jnp.any(model.downhill != 0) & (not model.inverse.is_dense)
+        steers = jnp.isfinite(model.inverse.factor).all() & ~left_saddle
         newton = state.x.shortened(state.x.project(model.step))
         return state._replace(
             direction=jnp.where(steered & (found.gain < jnp.inf), newton, state.direction),
             obstacle=obstacle,
             progress=progress._replace(target=target),
             record=record,
-            model=select(jnp.isfinite(model.inverse.factor).all(), model.inverse, state.model),
+            model=select(steers, model.inverse, state.model),
         )
 
 
