@@ -141,11 +141,6 @@ def doubtful_rays(
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
     newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
     vanished = x.magnitudes() <= precision.eps * state.record.start_magnitudes
-    sizes = x.magnitudes() + state.record.start_magnitudes
-    unsettled = jnp.abs(state.gradient) * model.units**2 > sizes / 100
-    inward = jnp.where(
-        unsettled & (state.gradient * x.extent() > 0), -jnp.sign(state.gradient) * sizes, 0
-    )
     return [
         # No Newton step is short beside a minimum at zero, so they would go on until underflow.
         Ray(jnp.where(vanished, -x.extent(), 0), once),
@@ -158,9 +153,20 @@ def doubtful_rays(
         Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
         # Unknowns that no longer matter may have overshot on to a plateau.
         Ray(jnp.where(model.flat, way_back, 0), trials),
-        # On the shoulder of a plateau the slope is tiny, and so is the curvature.
-        Ray(inward, trials),
+        Ray(_off_the_shoulder(state, model, precision), trials, separable=True),
         # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
         Ray(near * random, once),
         Ray(near * ahead, once),
     ]
+
+
+def _off_the_shoulder(state: State, model: NewtonModel, precision: Precision) -> Array:
+    """A step back for the unknowns that have run far out, as log-penalties do, and slope inwards.
+
+    Their slope is too slight to show in the value, or their curvature is as slight as their slope.
+    """
+    sizes, slopes = state.x.magnitudes() + state.record.start_magnitudes, jnp.abs(state.gradient)
+    saturated = slopes * sizes <= precision.eps * jnp.abs(state.value)
+    saturated |= slopes * model.units**2 > sizes / 100
+    inward = jnp.sign(state.gradient) == jnp.sign(state.x.extent())
+    return jnp.where(saturated & inward, -jnp.sign(state.gradient) * sizes, 0)

@@ -26,6 +26,8 @@ class Ray(NamedTuple):
     longest: Array | float = 1.0
     noise: Array | float = 0.0
     """What the rounding of a point so far away adds to the margin, for a step of 1."""
+    separable: bool = False
+    """Whether each entry is a guess of its own, so that those that overshoot can be dropped."""
 
 
 class _Search(NamedTuple):
@@ -63,7 +65,8 @@ def find_lower(
     directions = jnp.stack([ray.direction for ray in rays])
     usable = jnp.any(directions != 0, 1) & jnp.all(jnp.isfinite(directions), 1)
     allowed = jnp.where(usable, jnp.array([ray.trials for ray in rays], jnp.int32), 0)
-    longest, noise = jnp.array([ray[2:] for ray in rays], margin.dtype).T
+    longest, noise = jnp.array([(ray.longest, ray.noise) for ray in rays], margin.dtype).T
+    separable = jnp.array([ray.separable for ray in rays])
     numbers, one = jnp.arange(len(rays), dtype=jnp.int32), jnp.ones_like(margin)
 
     def start(after: Array, calls: PyTree) -> _Search:
@@ -99,15 +102,17 @@ def find_lower(
         fresh = start(search.ray, search.calls)
         onward = fresh._replace(ray=search.ray, trials=trials, size=size, low=low, high=high)
 
-        corrected, strayed = search, jnp.bool_(False)
+        back, strayed = jnp.where(seen * step > 0, step, 0), separable[search.ray]
         if valley is not None:
-            back = valley.apply(seen)
+            back = jnp.where(strayed, back, valley.apply(seen))
             expected = dot(seen, back) / 2
-            strayed = (rise > least) & (rise < 2 * expected) & (expected < 4 * rise)
-            strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > _CORRECTIONS)
-            corrected = search._replace(
-                offset=search.offset - back, corrections=search.corrections + 1
-            )
+            strayed |= (rise < 2 * expected) & (expected < 4 * rise)
+        strayed &= (
+            (rise > least)
+            & (search.corrections < _CORRECTIONS)
+            & (allowed[search.ray] > _CORRECTIONS)
+        )
+        corrected = search._replace(offset=search.offset - back, corrections=search.corrections + 1)
         outcomes = [search._replace(found=jnp.bool_(True)), corrected, fresh, onward]
         first = jnp.argmax(jnp.stack([rise < -least, strayed, spent, jnp.bool_(True)]))
         return jax.lax.switch(first, [lambda outcome=outcome: outcome for outcome in outcomes])
