@@ -109,7 +109,7 @@ def seconds(work: Callable[[], Work], without: str | None) -> tuple[float, float
     os.environ[VARIABLE] = ",".join(name for name in PASSES if name != without)
     if without == "draws":
         for module in portfolio, evolution, recentring, estimators:
-            module.normal = _from_jax
+            vars(module)["normal"] = _from_jax
     run = work()
     return report.timed(run)[1], fastest(run, 3)
 

@@ -73,7 +73,7 @@ def assess(precision: Precision, state: State, model: NewtonModel, solved: Array
     rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.gain)
     # Across a kink, differences of gradients look like a huge curvature.
     kinked = record.by_differences & (state.obstacle == Status.STALLED)
-    # A run that halts in a valley too narrow for the dtype may have far to go, so it is excused less.
+    # A run halted in a valley too narrow for the dtype may have far to go, so is excused less.
     slight = jnp.where(jnp.any(model.level != 0), negligible, _slight_gain(state, precision))
     plausible = clear | (halted & ~kinked & ((model.firm_gain <= slight) | rounding))
     # A value that underflows has reached its least, unless the point is still on its way out.

@@ -212,7 +212,7 @@ class Verdict(Termination):
         )
         progress = select(goes_on, state.progress.forget_records(), state.progress)
         target = jnp.where(jumps, jnp.inf, jnp.minimum(progress.target, state.grad_norm / 3))
-        # The units at a saddle say little about those beyond it, and a diagonal would keep them long.
+        # Units at a saddle say little about those beyond it, and a diagonal would keep them long.
         left_saddle = jumps & jnp.any(model.downhill != 0) & (not model.inverse.is_dense)
         steers = jnp.isfinite(model.inverse.factor).all() & ~left_saddle
         newton = state.x.shortened(state.x.project(model.step))

@@ -180,19 +180,21 @@ def factorise(matrix: Array, error: ArrayLike, units: Array) -> Factorisation:
     return jax.lax.cond(floor * jnp.sum(inverse**2) < 0.25, lambda: definite, by_eigenvalues)
 
 
-def equilibrate(hessian: Hessian, units: Array) -> tuple[Array, Array, PyTree]:
+def equilibrate(
+    hessian: Hessian, units: Array, spread: float = _BALANCED, rounds: int = _ROUNDS
+) -> tuple[Array, Array, PyTree]:
     """Units in which the rows of the Hessian have norms near 1, as random products estimate them.
-
-    Each round halves the orders of magnitude between the rows.
 
     Args:
         hessian: the products.
         units: a first guess. A row of zeros keeps its own.
+        spread: stop after a round in which the norms lay within this factor of each other.
+        rounds: the most rounds. Each halves the orders of magnitude that remain.
 
     Returns:
         The units, which rows are zero, and the calls made.
     """
-    width = math.log(_BALANCED)
+    width = math.log(spread)
 
     def improve(carry: PyTree) -> PyTree:
         done, _, last, units, _, calls = carry
@@ -205,7 +207,7 @@ def equilibrate(hessian: Hessian, units: Array) -> tuple[Array, Array, PyTree]:
         change = jnp.where(jnp.abs(logs - logs.mean()) < width / 2, logs.mean(), logs)
         units = jnp.where(flat, units, units * jnp.exp(-change / 2))
         # A spread that does not shrink is the error of the products.
-        goes_on = (jnp.ptp(logs) > width) & (jnp.ptp(logs) < 0.75 * last) & (done + 1 < _ROUNDS)
+        goes_on = (jnp.ptp(logs) > width) & (jnp.ptp(logs) < 0.75 * last) & (done + 1 < rounds)
         return done + 1, goes_on, jnp.ptp(logs), units, flat, jax.tree.map(jnp.add, calls, more)
 
     unknown = jnp.full((), jnp.inf, units.dtype)
