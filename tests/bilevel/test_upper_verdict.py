@@ -43,6 +43,18 @@ def test_the_upper_level_leaves_a_maximum():
         assert_allclose(abs(sol.x), np.pi, rtol=1e-5)
 
 
+def test_a_penalty_comes_back_from_the_shoulder_of_its_plateau():
+    # The first penalty should be 1 and the second 0, whose logarithm is on a plateau for good.
+    problem = rbo.Bilevel(
+        lambda x, y: 1 + jnp.sum((y - jnp.array([0.5, 2])) ** 2),
+        lambda x, y: jnp.sum((y - 1) ** 2 + jnp.exp(x) * y**2),
+    )
+    for start in [-30.0, -30.0], [-20.0, -35.0], [30.0, -30.0]:
+        sol = rbo.solve(problem, start, np.zeros(2))
+        assert sol.converged
+        assert_allclose(sol.y, [0.5, 1], atol=1e-5)
+
+
 def test_only_forward_derivatives():
     problem = rbo.Bilevel(
         lambda x, y: (decayed(y) - 0.3) ** 2, lambda x, y: (decayed(y) - decayed(x / 2)) ** 2
