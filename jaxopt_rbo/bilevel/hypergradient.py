@@ -20,7 +20,7 @@ from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import Evaluation, State, Task
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.loop.solution import Counts
-from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 
@@ -126,10 +126,6 @@ class RefinedHypergradient(Hypergradient):
             (before.task == Task.EVALUATE) & (state.obstacle != Status.RUNNING) & ~state.is_stuck
         )
         certifies = ~state.running & ~checked & ~failed & (state.status != Status.NON_FINITE)
-        task = jnp.where(misled, Task.EVALUATE, jnp.where(certifies, Task.CERTIFY, state.task))
-        return state._replace(
-            status=first_status((misled | certifies, Status.RUNNING), otherwise=state.status),
-            obstacle=first_status((misled, Status.RUNNING), otherwise=state.obstacle),
-            task=task.astype(jnp.int32),
-            cache=state.cache._replace(careful=state.cache.careful | (task != Task.TRY)),
-        )
+        state = state.repeated(evaluate=misled, certify=certifies)
+        careful = state.cache.careful | (state.task != Task.TRY)
+        return state._replace(cache=state.cache._replace(careful=careful))

@@ -20,8 +20,9 @@ from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.objective import Smooth
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.solver import begin, run
-from jaxopt_rbo.descent.state import Evaluation, State
+from jaxopt_rbo.descent.state import Evaluation, State, Task
 from jaxopt_rbo.descent.verdict import Unreviewed, Verdict
+from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Solution
@@ -42,10 +43,16 @@ class _Maximum(NamedTuple):
     memory: PyTree
     model: Curvature | None
     status: Array
+    checked: Array
+    """Whether a solve from y0 has found nothing higher."""
 
 
 class _MaxValue(Oracle):
-    """The maximum over y, as a function of x."""
+    """The maximum over y, as a function of x.
+
+    A warm start can stay on a plateau of y, and x then exploits the low value. So a run may only
+    end where a solve from y0 agrees. The cache says that one has not, and all then start from y0.
+    """
 
     is_exact = False
 
@@ -56,25 +63,40 @@ class _MaxValue(Oracle):
     def no_calls(self) -> Counts:
         return Counts.zero()
 
+    def empty_cache(self) -> Array:
+        return jnp.bool_(False)
+
     def blank(self, x: Chart) -> Evaluation:
         y, unknown = self.oracles.start[1], jnp.full((), jnp.nan, self.dtype)
         size, fine = sum(pack.size for pack in y), jnp.int32(Status.RUNNING)
         learned = _LBFGS.empty_memory(size, self.dtype), Curvature.identity(size, self.dtype)
-        inner = _Maximum(y, unknown, *learned, fine)
+        inner = _Maximum(y, unknown, *learned, fine, jnp.bool_(True))
         return Evaluation(unknown, self.oracles.blank_aux(), jnp.zeros_like(x.extent()), inner)
 
     def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
-        x, there, counts = self._maximise(state, step, Verdict())
-        return x, there, state._replace(counts=state.counts.plus(**counts._asdict()))
+        checks = state.task == Task.CERTIFY
+        cold = state.cache | checks | (state.steps < 0)
+        last = select(cold, self.blank(state.x).inner, state.here.inner)
+        x, there, counts = self._maximise(state, step, last, Verdict())
+        misled = checks & (there.value > state.value + self.precision.cancellation(state.value))
+        there = select(checks & ~misled, state.here, there)
+        there = there._replace(inner=there.inner._replace(checked=cold))
+        counts = state.counts.plus(**counts._asdict())
+        return x, there, state._replace(counts=counts, cache=state.cache | misled)
+
+    def confirm(self, before: State, state: State) -> State:
+        misled = state.cache & ~before.cache & (state.is_stuck | (state.obstacle == Status.RUNNING))
+        unchecked = ~state.running & ~state.here.inner.checked & (before.task != Task.CERTIFY)
+        return state.repeated(evaluate=misled, certify=unchecked)
 
     def sample(self, state: State, step: Array) -> tuple[Chart, Evaluation, Counts]:
         # These start from a reviewed maximum, and with its model.
-        return self._maximise(state, step, Unreviewed())
+        return self._maximise(state, step, state.here.inner, Unreviewed())
 
     def _maximise(
-        self, state: State, step: Array, rule: Verdict
+        self, state: State, step: Array, last: _Maximum, rule: Verdict
     ) -> tuple[Chart, Evaluation, Counts]:
-        (upper, lower), last = self.oracles.whole, state.here.inner
+        upper, lower = self.oracles.whole
         x = state.x.moved_to(state.x.move(step))
         negated = functools.partial(lower.finish, lower.data, lower.features(lower.data, x.point))
         inner = Smooth(negated, self.oracles.y_layout, self.dtype, self.precision)
@@ -89,7 +111,7 @@ class _MaxValue(Oracle):
             otherwise=Status.LOWER_NOT_CONVERGED,
         )
         gradients, products = end.counts
-        found = _Maximum(end.x.point, end.grad_norm, end.memory, end.model, status)
+        found = _Maximum(end.x.point, end.grad_norm, end.memory, end.model, status, last.checked)
         there = evaluate(
             lambda x: upper.finish(upper.data, upper.features(upper.data, x), found.y), x
         )

@@ -178,6 +178,15 @@ class State(NamedTuple):
         """The state at another point, or with a better evaluation; no move is counted."""
         return self._replace(x=x, here=here, grad_norm=norm(here.gradient))
 
+    def repeated(self, evaluate: Array, certify: Array) -> "State":
+        """The state of a run that must do either at its point. A new value voids the obstacle."""
+        task = jnp.where(evaluate, Task.EVALUATE, jnp.where(certify, Task.CERTIFY, self.task))
+        return self._replace(
+            status=first_status((evaluate | certify, Status.RUNNING), otherwise=self.status),
+            obstacle=first_status((evaluate, Status.RUNNING), otherwise=self.obstacle),
+            task=task.astype(jnp.int32),
+        )
+
     def moved_to(self, x: Chart, here: Evaluation, precision: Precision) -> "State":
         """The state after a move."""
         state = self.at(x, here)
