@@ -80,9 +80,11 @@ class Hypergradient(Oracle):
 
     def sample(self, state: State, step: Array) -> tuple[Chart, Evaluation, Counts]:
         x, value = state.x.moved_to(state.x.move(step)), self.precision.cancellation(state.value)
-        accuracy = Accuracy(CAREFUL, relative=0.01, value=value, max_passes=_TRIAL_PASSES)
+        level = jnp.where(state.task == Task.JUMP, CERTIFY, CAREFUL)
+        accuracy = Accuracy(level, 0.01, value=value, final=False, max_passes=_TRIAL_PASSES)
         there, aside = self.solve(state._replace(counts=Counts.zero()), x, accuracy, True, True)
-        return x, there, aside.counts
+        # After a long step the correction can be all error, and must not pass for a gain.
+        return x, there._replace(value=jnp.maximum(there.value, there.inner.value)), aside.counts
 
     def solve(
         self,

@@ -18,6 +18,8 @@ from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 from jaxopt_rbo.loop.status import Status
 
+_BISECTIONS = 6
+
 
 class Assessment(NamedTuple):
     gain: Array
@@ -140,6 +142,7 @@ def doubtful_rays(
     drift = precision.eps * norm(model.valley / model.units) * jnp.sqrt(value)
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
     newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
+    bisections = jnp.minimum(trials, _BISECTIONS)
     vanished = x.magnitudes() <= precision.eps * state.record.start_magnitudes
     return [
         # No Newton step is short beside a minimum at zero, so they would go on until underflow.
@@ -153,7 +156,7 @@ def doubtful_rays(
         Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
         # Unknowns that no longer matter may have overshot on to a plateau.
         Ray(jnp.where(model.flat, way_back, 0), trials),
-        Ray(_off_the_shoulder(state, model, precision), trials, separable=True),
+        Ray(_off_the_shoulder(state, model, precision), bisections, separable=True),
         # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
         Ray(near * random, once),
         Ray(near * ahead, once),
@@ -161,12 +164,12 @@ def doubtful_rays(
 
 
 def _off_the_shoulder(state: State, model: NewtonModel, precision: Precision) -> Array:
-    """A step back for the unknowns that have run far out, as log-penalties do, and slope inwards.
+    """A step back for unknowns that have run far out, as log-penalties do, and slope no further.
 
-    Their slope is too slight to show in the value, or their curvature is as slight as their slope.
+    Their curvature is too slight to show in the value, or as slight as their slope.
     """
     sizes, slopes = state.x.magnitudes() + state.record.start_magnitudes, jnp.abs(state.gradient)
-    saturated = slopes * sizes <= precision.eps * jnp.abs(state.value)
+    saturated = model.flat | ((sizes / model.units) ** 2 <= _slight_gain(state, precision))
     saturated |= slopes * model.units**2 > sizes / 100
-    inward = jnp.sign(state.gradient) == jnp.sign(state.x.extent())
-    return jnp.where(saturated & inward, -jnp.sign(state.gradient) * sizes, 0)
+    outward = jnp.sign(state.x.extent())
+    return jnp.where(saturated & (state.gradient * outward >= 0), -outward * sizes, 0)

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.oracle import Oracle
-from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.linalg.dense import dot
 from jaxopt_rbo.loop.status import Status
@@ -27,7 +27,7 @@ class Ray(NamedTuple):
     noise: Array | float = 0.0
     """What the rounding of a point so far away adds to the margin, for a step of 1."""
     separable: bool = False
-    """Whether each entry is a guess of its own, so that those that overshoot can be dropped."""
+    """Whether each entry is a guess of its own, which is bisected by the sign of its slope."""
 
 
 class _Search(NamedTuple):
@@ -79,7 +79,7 @@ def find_lower(
 
     def attempt(search: _Search) -> _Search:
         step = step_of(search)
-        x, there, calls = oracle.sample(state, step)
+        x, there, calls = oracle.sample(state._replace(task=jnp.int32(Task.JUMP)), step)
         search = search._replace(calls=jax.tree.map(jnp.add, search.calls, calls))
         sound = x.is_sound() & (there.fault == Status.RUNNING) & jnp.isfinite(there.gradient).all()
         rise = jnp.where(sound, there.value - state.value, jnp.nan)
@@ -98,20 +98,18 @@ def find_lower(
         size = jnp.minimum(size, longest[search.ray])
         trials = search.trials + 1
         at_edge = ~level & (rise <= _EDGE * least) & (low > 0)
-        spent = (trials >= allowed[search.ray]) | (size <= low) | at_edge
+        spent = (trials >= allowed[search.ray]) | (size <= low) | at_edge | separable[search.ray]
         fresh = start(search.ray, search.calls)
         onward = fresh._replace(ray=search.ray, trials=trials, size=size, low=low, high=high)
 
-        back, strayed = jnp.where(seen * step > 0, step, 0), separable[search.ray]
-        if valley is not None:
-            back = jnp.where(strayed, back, valley.apply(seen))
-            expected = dot(seen, back) / 2
-            strayed |= (rise < 2 * expected) & (expected < 4 * rise)
-        strayed &= (
-            (rise > least)
-            & (search.corrections < _CORRECTIONS)
-            & (allowed[search.ray] > _CORRECTIONS)
-        )
+        back = jnp.zeros_like(seen) if valley is None else valley.apply(seen)
+        expected = dot(seen, back) / 2
+        strayed = (rise > least) & (rise < 2 * expected) & (expected < 4 * rise)
+        strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > _CORRECTIONS)
+        apart, half = separable[search.ray], jnp.ldexp(one / 2, -search.corrections)
+        overshot = ~sound | (seen * step > 0)
+        back = jnp.where(apart, jnp.where(overshot, half, -half) * directions[search.ray], back)
+        strayed = jnp.where(apart, search.corrections + 1 < allowed[search.ray], strayed)
         corrected = search._replace(offset=search.offset - back, corrections=search.corrections + 1)
         outcomes = [search._replace(found=jnp.bool_(True)), corrected, fresh, onward]
         first = jnp.argmax(jnp.stack([rise < -least, strayed, spent, jnp.bool_(True)]))

@@ -11,7 +11,6 @@ from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, cg, probe_tolerance
 from jaxopt_rbo.linalg.curvature import Curvature, Factorisation, Hessian, equilibrate, factorise
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, noise, norm
-from jaxopt_rbo.manifolds.chart import Chart
 
 _PASSES = 3
 _STEEPENING_STEPS = 4
@@ -44,14 +43,14 @@ class NewtonModel(NamedTuple):
 
 
 def dense_model(
-    hessian: Hessian, x: Chart, gradient: Array, fallback: Array, modest: Array, value: Array
+    hessian: Hessian, grain: Array, gradient: Array, fallback: Array, modest: Array, value: Array
 ) -> NewtonModel:
     """From the whole Hessian.
 
     Args:
         hessian: the products.
-        x: where they are taken.
-        gradient: that at the same point.
+        grain: for each unknown, the longest step that rounding spoils.
+        gradient: that at the point of the products.
         fallback: the units of unknowns with no curvature.
         modest: a bound on the units, for a second look at negative curvature. An unknown that
             hardly matters has a huge unit, and swamps every eigenvector.
@@ -62,7 +61,7 @@ def dense_model(
     # A slope with no curvature gets a step of its unit, and must not look like a symmetry.
     matrix += jnp.diag(jnp.where(flat & (gradient != 0), (1 / fallback) ** 2, 0))
     (factor, units, spectrum, weak), pinned = _factorise_free(
-        matrix, hessian, x, gradient, fallback, value
+        matrix, hessian, grain, gradient, fallback, value
     )
     slopes, firm = matmul(factor, gradient), jnp.where(weak[:, None], 0, factor)
     level = matmul(jnp.where(weak, noise(gradient.size, gradient.dtype), 0), factor)
@@ -100,7 +99,7 @@ def dense_model(
 
 
 def _factorise_free(
-    matrix: Array, hessian: Hessian, x: Chart, gradient: Array, fallback: Array, value: Array
+    matrix: Array, hessian: Hessian, grain: Array, gradient: Array, fallback: Array, value: Array
 ) -> tuple[Factorisation, Array]:
     """The factorisation for the unknowns that can move, and those that cannot.
 
@@ -115,7 +114,7 @@ def _factorise_free(
         found = found._replace(factor=jnp.where(pinned[None], 0, found.factor))
         slopes = matmul(found.factor, gradient)
         step = -matmul(slopes, found.factor)
-        lost = (x.rounded(step) == 0) & (-gradient * step > jnp.finfo(value.dtype).eps * value)
+        lost = (jnp.abs(step) <= grain) & (-gradient * step > jnp.finfo(value.dtype).eps * value)
         again = jnp.any(lost) & (passes + 1 < _PASSES) & ~jnp.any(found.weak | (found.spectrum < 0))
         return jnp.where(again, passes + 1, _PASSES), found, pinned | (lost & again)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.precision import Precision
-from jaxopt_rbo.descent.state import Evaluation, State, Task
+from jaxopt_rbo.descent.state import Evaluation, State
 from jaxopt_rbo.linalg.curvature import Hessian
 from jaxopt_rbo.linalg.dense import divide, dot
 from jaxopt_rbo.loop.batches import Batches
@@ -56,9 +56,11 @@ class Oracle(abc.ABC):
         return state
 
     def sample(self, state: State, step: Array) -> tuple[Chart, Evaluation, PyTree]:
-        """An accurate evaluation beside the run: the point, the evaluation and the calls made."""
-        aside = state._replace(counts=self.no_calls(), task=jnp.int32(Task.JUMP))
-        x, there, aside = self.evaluate(aside, step)
+        """An accurate evaluation beside the run: the point, the evaluation and the calls made.
+
+        The state's `task` is JUMP if the step may be long.
+        """
+        x, there, aside = self.evaluate(state._replace(counts=self.no_calls()), step)
         return x, there, aside.counts
 
     def hessian(
@@ -107,15 +109,17 @@ def difference(
     visible = spacing * float(jnp.finfo(m.dtype).eps) ** 0.5 * jnp.abs(here.value) / 100
 
     def attempt(carry: PyTree) -> PyTree:
-        tries, size, product, calls = carry
+        tries, size, most, product, calls = carry
         gradient, more = gradient_at(size * m)
         change = gradient - here.gradient
         bending = size * dot(jnp.abs(m), jnp.abs(change))
         growth = jnp.minimum(10 * jnp.sqrt(visible / bending), 1e3)
-        product = jnp.where(jnp.isfinite(bending) | (tries == 0), divide(change, size), product)
+        product = jnp.where((bending < most) | (tries == 0), divide(change, size), product)
         tries = jnp.where(bending < visible, tries + 1, _LENGTHS)
-        return tries, size * growth, product, jax.tree.map(jnp.add, calls, more)
+        # Far more bending than the shorter step foretold belongs to some other place.
+        most = 10 * growth**2 * visible
+        return tries, size * growth, most, product, jax.tree.map(jnp.add, calls, more)
 
     size = divide(jnp.asarray(spacing, m.dtype), jnp.max(jnp.abs(m) / magnitudes))
-    start = jnp.int32(0), size, m, calls
-    return jax.lax.while_loop(lambda carry: carry[0] < _LENGTHS, attempt, start)[2:]
+    start = jnp.int32(0), size, size, m, calls
+    return jax.lax.while_loop(lambda carry: carry[0] < _LENGTHS, attempt, start)[3:]

@@ -75,7 +75,10 @@ class Hessian(NamedTuple):
         weights = jnp.where(share > 0.01, divide(diagonal, share), largest)
         normal = identity - projection
         padding = jax.vmap(lambda row: row - self.project(row))(normal * weights[None])
-        return sym(rows + padding), calls
+        rows += padding
+        # Of two estimates of an entry that disagree, the larger is the error of its product.
+        bound = 2 * jnp.minimum(jnp.abs(rows), jnp.abs(rows.T))
+        return jnp.clip(sym(rows), -bound, bound), calls
 
 
 class Curvature(NamedTuple):

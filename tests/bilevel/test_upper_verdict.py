@@ -1,10 +1,13 @@
 """The verdict of a bilevel problem: in any units, and with whichever derivatives exist."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_diabetes
 
 import jaxopt_rbo as rbo
 from tests.objectives import decayed, opaque
@@ -53,6 +56,53 @@ def test_a_penalty_comes_back_from_the_shoulder_of_its_plateau():
         sol = rbo.solve(problem, start, np.zeros(2))
         assert sol.converged
         assert_allclose(sol.y, [0.5, 1], atol=1e-5)
+
+
+RIDGE = rbo.Bilevel(
+    lambda x, y, a, b: jnp.mean((a[1] @ y - b[1]) ** 2),
+    lambda x, y, a, b: jnp.mean((a[0] @ y - b[0]) ** 2) + jnp.exp(x) @ y**2,
+)
+
+
+def ridge_validation(x, a, b):
+    y = np.linalg.solve(a[0].T @ a[0] + len(a[0]) * np.diag(np.exp(x)), a[0].T @ b[0])
+    return np.mean((a[1] @ y - b[1]) ** 2)
+
+
+def test_no_penalty_is_left_where_its_way_back_only_falls(dtype):
+    table, targets = load_diabetes(return_X_y=True, scaled=False)
+    for seed in range(6):
+        rows = np.random.default_rng(seed).permutation(len(table))[:170].reshape(2, -1)
+        data = (table - table.mean(0))[rows], (targets - targets.mean())[rows]
+        sol = rbo.solve(RIDGE, *np.zeros((2, 10), dtype), tuple(map(dtype, data)))
+        assert sol.converged, (seed, sol.status)
+        x = np.clip(np.float64(sol.x), -40, 40)
+        for back in -np.diag(np.sign(x)):
+            values = np.array([ridge_validation(x + k * back, *data) for k in range(60)])
+            falling = np.logical_and.accumulate(np.diff(values, prepend=np.inf) < 1e-9 * values)
+            assert values[falling].min() > (1 - 1e-4) * values[0], seed
+
+
+def test_minimax_is_not_misled_by_weights_that_have_saturated():
+    table, targets = load_diabetes(return_X_y=True, scaled=False)
+    a, b = np.c_[table, np.ones(442)][:440].reshape(4, 110, 11), targets[:440].reshape(4, 110)
+    whitener = np.linalg.inv(np.linalg.qr(a.reshape(440, 11))[1]) * targets.std()
+
+    def losses(x):
+        return ((a @ x - b) ** 2).mean(1)
+
+    def fn(x, y, temperature):
+        logs = jax.nn.log_softmax(jnp.append(y, 0))
+        return jnp.exp(logs) @ (losses(x) - temperature * logs)
+
+    def worst(u, temperature):
+        return temperature * scipy.special.logsumexp(losses(whitener @ u) / temperature)
+
+    for temperature in 100.0, 30.0, 10.0:
+        sol = rbo.minimax(fn, np.zeros(11), np.zeros(3), (temperature,))
+        truth = scipy.optimize.minimize(worst, np.zeros(11), (temperature,), jac="3-point")
+        assert sol.converged
+        assert_allclose(sol.value, truth.fun, rtol=1e-6)
 
 
 def test_only_forward_derivatives():
