@@ -18,8 +18,6 @@ from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 from jaxopt_rbo.loop.status import Status
 
-_BISECTIONS = 6
-
 
 class Assessment(NamedTuple):
     gain: Array
@@ -69,8 +67,9 @@ def assess(precision: Precision, state: State, model: NewtonModel, solved: Array
     strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
     at_zero = solved & _has_vanished(state, precision) & (length <= eps**0.85 * size)
     halted = state.is_stuck | (strikes > 0) | at_zero
+    rounding = model.firm_gain <= (precision.last_digits * size) ** 2
     # At a pole, the curvature is negative and would explain any gradient.
-    rounding = (model.firm_gain <= (eps**0.8 * size) ** 2) & jnp.all(model.downhill == 0)
+    rounding &= jnp.all(model.downhill == 0)
     # Nor does rounding excuse a valley that it hides, unless the whole value is rounding.
     rounding &= jnp.all(model.level == 0) | (jnp.abs(state.value) <= 100 * model.gain)
     # Across a kink, differences of gradients look like a huge curvature.
@@ -142,7 +141,7 @@ def doubtful_rays(
     drift = precision.eps * norm(model.valley / model.units) * jnp.sqrt(value)
     way_back = x.coordinates(jax.tree.map(jnp.subtract, state.record.start, x.point))
     newton_trials = jnp.where(found.clear, 0, jnp.where(found.rounding, 2 * once, trials))
-    bisections = jnp.minimum(trials, _BISECTIONS)
+    sizes = x.magnitudes() + state.record.start_magnitudes
     vanished = x.magnitudes() <= precision.eps * state.record.start_magnitudes
     return [
         # No Newton step is short beside a minimum at zero, so they would go on until underflow.
@@ -156,20 +155,9 @@ def doubtful_rays(
         Ray(-divide(jnp.where(model.flat, value, 0), state.gradient), trials),
         # Unknowns that no longer matter may have overshot on to a plateau.
         Ray(jnp.where(model.flat, way_back, 0), trials),
-        Ray(_off_the_shoulder(state, model, precision), bisections, separable=True),
+        # The edge of such a plateau may lie on either side of zero.
+        *(Ray.off_shoulders(state, times * sizes, trials > 0) for times in (1, 2)),
         # No derivative shows a ridge, as on the cut locus; nor an inflection just ahead.
         Ray(near * random, once),
         Ray(near * ahead, once),
     ]
-
-
-def _off_the_shoulder(state: State, model: NewtonModel, precision: Precision) -> Array:
-    """A step back for unknowns that have run far out, as log-penalties do, and slope no further.
-
-    Their curvature is too slight to show in the value, or as slight as their slope.
-    """
-    sizes, slopes = state.x.magnitudes() + state.record.start_magnitudes, jnp.abs(state.gradient)
-    saturated = model.flat | ((sizes / model.units) ** 2 <= _slight_gain(state, precision))
-    saturated |= slopes * model.units**2 > sizes / 100
-    outward = jnp.sign(state.x.extent())
-    return jnp.where(saturated & (state.gradient * outward >= 0), -outward * sizes, 0)

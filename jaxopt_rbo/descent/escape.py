@@ -9,11 +9,13 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State, Task
+from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.linalg.dense import dot
 from jaxopt_rbo.loop.status import Status
 
-_CORRECTIONS = 3
+_CORRECTIONS, _BISECTIONS = 3, 6
+_PROBE = 1 / 32
 _EDGE = 100
 """A ray is given up at a rise of no more than this many margins: there the value starts to move."""
 
@@ -27,7 +29,14 @@ class Ray(NamedTuple):
     noise: Array | float = 0.0
     """What the rounding of a point so far away adds to the margin, for a step of 1."""
     separable: bool = False
-    """Whether each entry is a guess of its own, which is bisected by the sign of its slope."""
+    """Whether each entry is a search of its own, for the edge of a plateau."""
+
+    @classmethod
+    def off_shoulders(cls, state: State, sizes: Array, wanted: Array) -> "Ray":
+        """The way back for unknowns that have run far out, as log-penalties do."""
+        outward = jnp.sign(state.x.extent())
+        back = jnp.where(state.gradient * outward >= 0, -outward * sizes, 0)
+        return cls(_PROBE * back, jnp.where(wanted, 1 + _BISECTIONS, 0), separable=True)
 
 
 class _Search(NamedTuple):
@@ -106,11 +115,15 @@ def find_lower(
         expected = dot(seen, back) / 2
         strayed = (rise > least) & (rise < 2 * expected) & (expected < 4 * rise)
         strayed &= (search.corrections < _CORRECTIONS) & (allowed[search.ray] > _CORRECTIONS)
-        apart, half = separable[search.ray], jnp.ldexp(one / 2, -search.corrections)
-        overshot = ~sound | (seen * step > 0)
-        back = jnp.where(apart, jnp.where(overshot, half, -half) * directions[search.ray], back)
-        strayed = jnp.where(apart, search.corrections + 1 < allowed[search.ray], strayed)
-        corrected = search._replace(offset=search.offset - back, corrections=search.corrections + 1)
+        direction, made = directions[search.ray], search.corrections
+        now, slopes = direction + search.offset, jnp.where(sound, seen, jnp.nan)
+        entries = _towards_edges(state, direction / _PROBE, now, slopes, made)
+        offset, strayed = select(
+            separable[search.ray],
+            (entries - direction, jnp.any(entries != 0) & (made < _BISECTIONS)),
+            (search.offset - back, strayed),
+        )
+        corrected = search._replace(offset=offset, corrections=made + 1)
         outcomes = [search._replace(found=jnp.bool_(True)), corrected, fresh, onward]
         first = jnp.argmax(jnp.stack([rise < -least, strayed, spent, jnp.bool_(True)]))
         return jax.lax.switch(first, [lambda outcome=outcome: outcome for outcome in outcomes])
@@ -121,3 +134,18 @@ def find_lower(
         start(jnp.int32(-1), oracle.no_calls()),
     )
     return end.found, step_of(end), end.calls
+
+
+def _towards_edges(state: State, whole: Array, step: Array, gradient: Array, made: Array) -> Array:
+    """The next step of a bisection of each entry of `whole`, given the gradient after `step`.
+
+    The first step is a short probe. It drops the entries that are at a minimum of their own, whose
+    slope changes out of all proportion. The others look for where their slope begins to show: up to
+    there their gains add up, and beyond it they may undo each other's.
+    """
+    value, pull, eps = jnp.abs(state.value), -gradient * whole, float(jnp.finfo(whole.dtype).eps)
+    faint = jnp.abs(pull) <= eps**0.75 * value - 8 * state.gradient * whole
+    short = (pull >= 0) & (pull <= eps**0.3 * value)
+    half = jnp.ldexp(whole, -1 - made)
+    bisected = jnp.where(step == 0, 0, step + jnp.where(short, half, -half))
+    return jnp.where(made == 0, jnp.where(faint, half, 0), bisected)

@@ -114,7 +114,9 @@ def _factorise_free(
         found = found._replace(factor=jnp.where(pinned[None], 0, found.factor))
         slopes = matmul(found.factor, gradient)
         step = -matmul(slopes, found.factor)
-        lost = (jnp.abs(step) <= grain) & (-gradient * step > jnp.finfo(value.dtype).eps * value)
+        matters = jnp.abs(gradient * step) > jnp.finfo(value.dtype).eps * value
+        alone = gradient / jnp.diagonal(matrix)
+        lost = matters & (jnp.maximum(jnp.abs(step), jnp.abs(alone)) <= grain)
         again = jnp.any(lost) & (passes + 1 < _PASSES) & ~jnp.any(found.weak | (found.spectrum < 0))
         return jnp.where(again, passes + 1, _PASSES), found, pinned | (lost & again)
 

@@ -21,6 +21,11 @@ class Precision(NamedTuple):
         eps = float(jnp.finfo(dtype).eps)
         return cls(eps, 1e-7, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3)
 
+    @property
+    def last_digits(self) -> float:
+        """A relative change of the point that the rounding of a computation can explain."""
+        return self.eps**0.8
+
     def noise(self, value: Array) -> Array:
         """Values within this of `value` may differ by rounding alone."""
         return 100 * self.eps * jnp.abs(value)

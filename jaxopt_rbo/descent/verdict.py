@@ -152,9 +152,10 @@ class Verdict(Termination):
         modest = magnitudes * jax.lax.rsqrt(value)
         assert state.model is not None
         if state.model.is_dense:
-            # Half a last digit is lost. A whole one may overshoot, and only then is given up.
+            # Half a last digit is lost. A few more are given up once they have led nowhere.
             halted = state.is_stuck | (state.value >= state.record.value)
-            grain = jnp.spacing(jnp.abs(state.x.extent())) / jnp.where(halted, 1, 2)
+            sizes = jnp.abs(state.x.extent())
+            grain = jnp.where(halted, oracle.precision.last_digits * sizes, jnp.spacing(sizes) / 2)
             return dense_model(hessian, grain, gradient, fallback, modest, value), calls
         earned = state.progress.evaluations // effort.evaluations_per_product
         budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)

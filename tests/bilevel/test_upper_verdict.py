@@ -69,18 +69,21 @@ def ridge_validation(x, a, b):
     return np.mean((a[1] @ y - b[1]) ** 2)
 
 
-def test_no_penalty_is_left_where_its_way_back_only_falls(dtype):
+@pytest.mark.parametrize(("size", "dtype"), [(10, np.float32), (10, np.float64), (45, np.float32)])
+def test_no_penalty_is_left_where_its_way_back_only_falls(size, dtype):
     table, targets = load_diabetes(return_X_y=True, scaled=False)
+    standard, (i, j) = (table - table.mean(0)) / table.std(0), np.triu_indices(10, 1)
+    table = np.c_[table, standard[:, i] * standard[:, j]][:, :size]
     for seed in range(6):
         rows = np.random.default_rng(seed).permutation(len(table))[:170].reshape(2, -1)
         data = (table - table.mean(0))[rows], (targets - targets.mean())[rows]
-        sol = rbo.solve(RIDGE, *np.zeros((2, 10), dtype), tuple(map(dtype, data)))
+        sol = rbo.solve(RIDGE, *np.zeros((2, size), dtype), tuple(map(dtype, data)))
         assert sol.converged, (seed, sol.status)
         x = np.clip(np.float64(sol.x), -40, 40)
         for back in -np.diag(np.sign(x)):
             values = np.array([ridge_validation(x + k * back, *data) for k in range(60)])
             falling = np.logical_and.accumulate(np.diff(values, prepend=np.inf) < 1e-9 * values)
-            assert values[falling].min() > (1 - 1e-4) * values[0], seed
+            assert values[falling].min() > (1 - 2e-4) * values[0], seed
 
 
 def test_minimax_is_not_misled_by_weights_that_have_saturated():

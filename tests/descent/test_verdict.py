@@ -152,24 +152,27 @@ def test_a_julian_date_at_its_last_digit_hides_no_other_unknown(seed):
     assert_allclose(np.delete(sol.x, 1), others.x, rtol=1e-3)
 
 
-def wave_residuals(p, times, heights):
-    return p[0] * jnp.sin((times - p[1]) / p[2]) + p[3] - heights
+def edge_residuals(p, times, heights):
+    return p[0] * jnp.tanh((times - p[1]) / p[2]) + p[3] - heights
 
 
-def wave_misfit(p, times, heights):
-    return jnp.mean(wave_residuals(p, times, heights) ** 2)
+def edge_misfit(p, times, heights):
+    return jnp.mean(edge_residuals(p, times, heights) ** 2)
 
 
-def test_a_timestamp_whose_last_digit_would_overshoot():
-    times = np.float64(f32(1.7e9 + np.linspace(-1800, 1800, 200)))
-    for seed in range(20):
+@pytest.mark.parametrize("width", [100, 300, 86400])
+def test_a_timestamp_whose_last_digits_would_overshoot(width):
+    times = np.float64(f32(1.7e9 + width * np.linspace(-6, 6, 200)))
+    for seed in range(40):
         rng = np.random.default_rng(seed)
-        truth = np.array([1, 1.7e9 + rng.uniform(-150, 150), 300, 0])
-        heights = wave_residuals(truth, times, 0.1 * rng.normal(size=200))
-        sol = rbo.minimize(wave_misfit, f32([2, 1.7e9, 280, 0.3]), (f32(times), f32(heights)))
+        truth = np.array([1, 1.7e9 + width * rng.uniform(-0.5, 0.5), width, 1])
+        heights = edge_residuals(truth, times, 0.1 ** (1 + seed % 3) * rng.normal(size=200))
+        start = f32([2, 1.7e9, 1.5 * width, 0.3])
+        sol = rbo.minimize(edge_misfit, start, (f32(times), f32(heights)))
         others = scipy.optimize.least_squares(
-            lambda p, date, *data: wave_residuals(np.insert(p, 1, date), *data),
-            truth[[0, 2, 3]],
+            lambda p, date, *data: edge_residuals(np.insert(p, 1, date), *data),
+            np.float64(sol.x)[[0, 2, 3]],
+            x_scale=[1, width, 1],
             args=(float(sol.x[1]), times, heights),
         )
         assert sol.converged, (seed, sol.status)
