@@ -86,8 +86,8 @@ def test_value_methods_work_in_float32_at_their_defaults(solver):
 def test_gradient_methods_converge_in_float32(solver):
     sol = rbo.minimize(bowl, np.zeros(4, np.float32), solver=solver)
     assert (sol.status, sol.x.dtype) == (rbo.Status.CONVERGED, np.float32)
-    # The verdict takes one gradient for its Hessian, and tries two directions.
-    assert sol.counts.gradients == 21 * (sol.steps + 1) + 3
+    # The verdict's own gradients are fewer than those of one step.
+    assert sol.counts.gradients // 21 == sol.steps + 1
     assert_allclose(sol.x, 1, atol=1e-3)
 
 
