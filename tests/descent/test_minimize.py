@@ -265,11 +265,11 @@ def test_an_unscaled_feature_is_solved_or_reported(name, dtype):
         return rbo.minimize(residual, jnp.zeros(3, dtype), solver=SOLVERS[name])
 
     scales = [300, 1e3, 3e3, 1e4] if dtype == np.float32 else [1e5, 1e6, 1e7, 1e8]
-    lanes = jax.vmap(fit)(jnp.arange(40), jnp.tile(jnp.array(scales, dtype), 10))
+    lanes = jax.vmap(fit)(jnp.arange(44), jnp.array(10 * scales + 4 * [10], dtype))
     solved = np.abs(lanes.x - 1).max(1) < 1e-2
     # Conjugate gradients take only their own steps, which cannot cross the stiffest of these.
-    assert solved.mean() >= {"lbfgs": 1, "trust": 0.75, "cg": 0.4}[name]
-    assert lanes.converged.any()
+    assert solved[:40].mean() >= {"lbfgs": 1, "trust": 0.75, "cg": 0.4}[name]
+    assert lanes.converged[40:].all()
     assert solved[lanes.converged].all()
 
 
