@@ -21,6 +21,7 @@ from jaxopt_rbo.descent.presets import (
     trust_region,
 )
 from jaxopt_rbo.homotopy import slgh, zo_slgh
+from jaxopt_rbo.loop.saving import read_format_1
 from jaxopt_rbo.loop.solution import (
     Counts,
     History,
@@ -124,6 +125,7 @@ __all__ = [
     "outer_objective",
     "parts",
     "plot",
+    "read_format_1",
     "rf2sa",
     "rhgd",
     "riebo",

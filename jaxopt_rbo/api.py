@@ -1,5 +1,6 @@
 """The calls that run a whole job."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,11 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.assembly import adaptive_soba
-from jaxopt_rbo.bilevel.minimax import run_minimax
+from jaxopt_rbo.bilevel.minimax import minimax_program
 from jaxopt_rbo.bilevel.newton import MAX_PASSES
 from jaxopt_rbo.bilevel.presets import implicit_lbfgs
 from jaxopt_rbo.bilevel.problem import Bilevel, as_level_batches, check_problem
-from jaxopt_rbo.bilevel.programs import exact_hypergradient, run_solver
+from jaxopt_rbo.bilevel.programs import hypergradient_program, solve_program
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.blackbox.strategy import Strategy
 from jaxopt_rbo.descent.adapter import SelfEvaluating
@@ -37,6 +38,7 @@ from jaxopt_rbo.loop.inputs import (
     require_start,
 )
 from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.statement import Goal, Start, run_program, with_constants
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import as_point
 from jaxopt_rbo.natural.inference import Settings, run_inference
@@ -72,7 +74,7 @@ def minimize(
     Args:
         fn: the objective, which returns a scalar.
         x0: the start, any pytree.
-        args: passed on to `fn`. Data belongs here, so that new data needs no compiling.
+        args: passed on to `fn`.
         manifold: one manifold for every leaf, a pytree prefix of manifolds, or a rule
             `(path, leaf) -> manifold`. Other leaves are on the manifold that their Equinox module
             declares, or else Euclidean.
@@ -114,10 +116,9 @@ def minimize(
     max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
     limits = _limits(tol, max_steps, progress)
     shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
-    solution = run_minimize(
-        fn, x0, as_args(args), manifold, batches, method, termination, limits, has_aux, *shapes
-    )
-    require_start(solution.status_code, (x0, manifold, "x0"))
+    goal, start = Goal(fn, "fn", has_aux, batches), Start(x0, manifold, "x0")
+    solution = run_minimize(goal, start, as_args(args), method, limits, termination, *shapes)
+    require_start(solution.status_code, start)
     return solution
 
 
@@ -146,7 +147,7 @@ def solve(
         problem: the two objectives and their manifolds.
         x0: the upper start, any pytree.
         y0: the lower start. It need not solve the lower problem.
-        args: passed on to both objectives. Data belongs here, so that new data needs no compiling.
+        args: passed on to both objectives.
         solver: such as `rbo.adarhd(...)` or `rbo.double_loop(...)`. The default is
             `rbo.implicit_lbfgs()`, or with batches `rbo.adaptive_soba()`.
         tol: the bound on the hypergradient's norm, not its square. Without it, a run has
@@ -171,12 +172,9 @@ def solve(
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     max_steps = method.default_max_steps if max_steps is None else max_steps
     limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
-    solution = run_solver(
-        problem, x0, y0, as_args(args), sources, key, method, limits, has_aux, rows
-    )
-    starts = (x0, problem.x_manifold, "x0"), (y0, problem.y_manifold, "y0")
-    require_start(solution.status_code, *starts)
-    return solution
+    goals, starts = problem.goals(has_aux, sources), problem.starts(x0, y0, "x0", "y0")
+    settings = key, method, limits, has_aux, rows
+    return _of_pair(run_program(solve_program, goals, starts, as_args(args), *settings), starts)
 
 
 def minimax(
@@ -203,10 +201,10 @@ def minimax(
     max_steps = _MINIMAX_STEPS if max_steps is None else max_steps
     x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
     limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
-    manifolds = x_manifold, y_manifold
-    solution = run_minimax(fn, x0, y0, as_args(args), manifolds, limits, has_aux, rows)
-    require_start(solution.status_code, (x0, x_manifold, "x0"), (y0, y_manifold, "y0"))
-    return solution
+    goals = [Goal(fn, "fn", has_aux)]
+    starts = [Start(x0, x_manifold, "x0"), Start(y0, y_manifold, "y0")]
+    settings = limits, has_aux, rows
+    return _of_pair(run_program(minimax_program, goals, starts, as_args(args), *settings), starts)
 
 
 def infer(
@@ -234,7 +232,7 @@ def infer(
     Args:
         log_density: `log_density(x, *args)`, finite for all real x, so transform any constraint.
         x0: the start, any pytree.
-        args: passed on to `log_density`. Data belongs here, so that new data needs no compiling.
+        args: passed on to `log_density`.
         structure: one from `rbo.natural`. The default is dense for up to 256 unknowns; beyond, it
             has eight dense rows and eight dense columns, placed by probing the curvature.
         components: fit a mixture of this many Gaussians, and their weights.
@@ -262,7 +260,8 @@ def infer(
     settings = Settings(
         structure, components, samples, as_setting(scale, "scale"), limits, as_key(key)
     )
-    solution = run_inference(log_density, x0, as_args(args), sources, settings, rows)
+    goal = Goal(log_density, "log_density", batches=sources)
+    solution = run_inference(goal, x0, as_args(args), settings, rows)
     require_start(solution.status_code, (x0, None, "x0"))
     return solution
 
@@ -296,11 +295,18 @@ def hypergradient(
     check_problem(problem)
     x, y0 = as_point(x, "x"), as_point(y0, "y0")
     cap = as_count(MAX_PASSES if max_steps is None else max_steps, "max_steps", least=1)
-    gradient, status = exact_hypergradient(problem, x, y0, as_args(args), cap, has_aux)
-    require_start(status, (x, problem.x_manifold, "x"), (y0, problem.y_manifold, "y0"))
+    goals, starts = problem.goals(has_aux), problem.starts(x, y0, "x", "y0")
+    gradient, status = run_program(hypergradient_program, goals, starts, as_args(args), cap)
+    require_start(status, *starts)
     if not isinstance(status, jax.core.Tracer) and (fault := Status(int(status))) != Status.RUNNING:
         raise RuntimeError(f"There is no hypergradient to trust ({fault}). {fault.message}")
     return gradient
+
+
+def _of_pair(solution: Solution, starts: list[Start]) -> Solution:
+    require_start(solution.status_code, *starts)
+    x0, y0 = (start.point for start in starts)
+    return solution.replace(x=with_constants(solution.x, x0), y=with_constants(solution.y, y0))
 
 
 def _method_of(solver: Any) -> BilevelSolver:
@@ -325,6 +331,8 @@ def _descent_of(solver: Any, manifold: PyTree) -> tuple[Solver, PyTree]:
         raise TypeError("solver needs only values, so it is for rbo.search. Here try rbo.lbfgs().")
     if isinstance(module, Riemannian | SelfEvaluating) and manifold is None:
         manifold = module.manifold
+    if isinstance(module, SelfEvaluating):
+        module = dataclasses.replace(module, manifold=None)
     if isinstance(module, Solver):
         return module, manifold
     return OptaxRule(bare_rule(solver, "solver")), manifold

@@ -6,7 +6,6 @@ Each raises `AssertionError` with what is wrong, or returns the relative error t
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +17,15 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.inputs import as_args
+from jaxopt_rbo.loop.statement import Goal, Start, state
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
 from jaxopt_rbo.manifolds.grassmann import Grassmann
 from jaxopt_rbo.manifolds.laws import violations
-from jaxopt_rbo.manifolds.layout import as_point, variables_of
+from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.programs.cache import call_compiled
 
 _LENGTHS = 3.0 ** -np.arange(1, 26)
 
@@ -119,7 +120,7 @@ def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None
     shape = tuple(np.atleast_1d(shape).tolist())
     manifold.check_shape(shape, "shape")
     with jax.enable_x64(True):
-        measured = eqx.filter_jit(violations)(manifold, shape, as_key(key))
+        measured = call_compiled("check_manifold", violations, manifold, shape, as_key(key))
         errors = {law: float(error) for law, error in measured.items()}
     if broken := [f"{law} (error {e:.1e})" for law, e in errors.items() if not e <= 1e-5]:
         raise AssertionError(f"{type(manifold).__name__} breaks: " + "; ".join(broken) + ".")
@@ -131,8 +132,9 @@ def _setup(
 ) -> tuple[Objective, Chart, Callable[[Array], Array]]:
     """The objective, the chart at x, and for each leaf a random direction as long as it."""
     x = as_point(x, "x")
-    objective = Objective(fn, x, manifold, as_args(args), start_name="x", packed=False)
-    objective.layout.require(x)
+    Layout.of(x, manifold, "x").require(x)
+    statement, _ = state([Goal(fn, "fn")], [Start(x, manifold, "x")], as_args(args))
+    objective = Objective(statement, packed=False)
     chart = objective.chart(objective.start)
     extent = chart.extent()
     random = chart.project(jax.random.normal(as_key(key), extent.shape, extent.dtype))

@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,7 +18,7 @@ from jaxopt_rbo.blackbox.gathering import Gathered
 from jaxopt_rbo.blackbox.polish import Polish
 from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, View
 from jaxopt_rbo.homotopy.averaging import AveragedStage
-from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.branching import switch, when
 from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
@@ -104,7 +103,7 @@ class Portfolio(Strategy):
 
     def _switch(self, kind: Array, view: View, fn: Callable[[int, Strategy], Any]) -> Any:
         branches = [functools.partial(fn, *pair) for pair in enumerate(self._members(view.size))]
-        return jax.lax.switch(kind, branches)
+        return switch(kind, branches)
 
     def begin(self, view: View) -> _Memory:
         members = tuple(member.begin(view) for member in self._members(view.size))

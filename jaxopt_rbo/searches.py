@@ -27,6 +27,7 @@ from jaxopt_rbo.loop.inputs import (
     require_start,
 )
 from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.statement import Goal
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 from jaxopt_rbo.natural.evolution import structured_nes
 from jaxopt_rbo.portfolio import Portfolio
@@ -59,7 +60,7 @@ def search(
     Args:
         fn: the objective, which returns a scalar.
         x0: the start, any pytree.
-        args: passed on to `fn`. Data belongs here, so that new data needs no compiling.
+        args: passed on to `fn`.
         scale: about how far away the solution may be in each entry: a number, or a pytree prefix of
             x0. By default it is a quarter of the width of the bounds, or else 1.
         budget: the most evaluations to make; by default 1,000 for each unknown, and at least 5,000.
@@ -88,7 +89,9 @@ def search(
     population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
     rows = as_length(request.budget, history, "history", "budget")
     rows = None if rows is None else (rows - 1) // population
-    solution = run_search(fn, as_args(args), request, sources, has_aux, rows, bool(progress))
+    solution = run_search(
+        Goal(fn, "fn", has_aux, sources), as_args(args), request, rows, bool(progress)
+    )
     require_start(solution.status_code, (request.x0, request.manifold, "x0"))
     return solution
 

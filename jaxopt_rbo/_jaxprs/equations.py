@@ -1,37 +1,46 @@
 """Taking a traced function apart, and putting it together again."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
 
 
+def open_jaxpr(
+    like: core.Jaxpr, inputs: list[core.Var], outputs: list[Any], body: list[core.JaxprEqn]
+) -> core.Jaxpr:
+    effects = {effect for equation in body for effect in equation.effects}
+    return like.replace(constvars=[], invars=inputs, outvars=outputs, eqns=body, effects=effects)
+
+
 def as_function(
     like: core.Jaxpr, inputs: list[core.Var], outputs: list[Any], body: list[core.JaxprEqn]
 ) -> Any:
-    effects = {effect for equation in body for effect in equation.effects}
-    part = like.replace(constvars=[], invars=inputs, outvars=outputs, eqns=body, effects=effects)
-    return core.jaxpr_as_fun(core.ClosedJaxpr(part, []))
+    return core.jaxpr_as_fun(core.ClosedJaxpr(open_jaxpr(like, inputs, outputs, body), []))
+
+
+def _spans_stages(call: core.JaxprEqn) -> bool:
+    """`cut_pack` never does, and the types inside `on_explicit_axes` must stay there."""
+    return call.params["name"] not in ("cut_pack", "on_explicit_axes")
 
 
 def inline(
-    closed: core.ClosedJaxpr, renamed: dict[Any, Any], constants: dict[core.Var, Any]
+    closed: core.ClosedJaxpr,
+    renamed: dict[Any, Any],
+    constants: dict[core.Var, Any],
+    opens: Callable[[core.JaxprEqn], bool] = _spans_stages,
 ) -> Iterator[core.JaxprEqn]:
-    """The equations with nested `jit` calls opened up, since one call may span several stages.
-
-    `packing.cut_pack` never does, and is quicker to differentiate whole.
-    """
+    """The equations, with those nested `jit` calls opened up that `opens` chooses."""
     for var, value in zip(closed.jaxpr.constvars, closed.consts, strict=True):
         renamed[var] = core.Var(var.aval)
         constants[renamed[var]] = value
     for equation in closed.jaxpr.eqns:
         inputs = [rename(atom, renamed) for atom in equation.invars]
-        is_call = equation.primitive is core.primitives.jit_p
-        if is_call and equation.params["name"] != "cut_pack":
+        if equation.primitive is core.primitives.jit_p and opens(equation):
             callee = equation.params["jaxpr"]
             inner = dict(zip(callee.jaxpr.invars, inputs, strict=True))
-            yield from inline(callee, inner, constants)
+            yield from inline(callee, inner, constants, opens)
             outputs = [rename(atom, inner) for atom in callee.jaxpr.outvars]
         else:
             outputs = [core.Var(var.aval) for var in equation.outvars]

@@ -37,7 +37,7 @@ def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], together: Together) -
     """The outputs of a jaxpr that has only constants as inputs."""
     plain = as_function(jaxpr, list(jaxpr.constvars), list(jaxpr.outvars), list(jaxpr.eqns))
     # A progress bar, or a sum over the lanes, needs them together.
-    if jaxpr.effects or not is_on("lanes") or jax.device_count() > 1:
+    if jaxpr.effects or not is_on("lanes"):
         return plain(*constants)
     lane = jax.custom_batching.custom_vmap(lambda *inputs: plain(*inputs))
 

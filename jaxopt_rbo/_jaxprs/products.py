@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.equations import as_function, inline, rename, variables
 from jaxopt_rbo._jaxprs.switch import is_on
 from jaxopt_rbo.linalg.dense import quick_on_cpu, unfused
+from jaxopt_rbo.linalg.meshes import may_be_sharded
 
 Result = TypeVar("Result")
 
@@ -25,7 +26,8 @@ def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
 
     Reverse mode transposes the results of products, and XLA runs the two fused several times
     slower than apart. Matrix-vector products get `quick_on_cpu`. Stacks are flattened to matrices,
-    which XLA multiplies in place where it would first copy a stack's transpose.
+    which XLA multiplies in place where it would first copy a stack's transpose; but not on
+    several devices, where that would gather a sharded stack.
     """
     if not is_on("products"):
         return fn(*args)
@@ -61,7 +63,7 @@ def _product(equation: core.JaxprEqn, is_transposed: bool, a: Array, b: Array) -
         for operand, summed, shared in zip((a, b), contracted, batched, strict=True)
     ]
     params, shape = equation.params, equation.outvars[0].aval.shape  # type: ignore[attr-defined]
-    if max(a.ndim, b.ndim) > 2 and not batched[0]:
+    if max(a.ndim, b.ndim) > 2 and not batched[0] and not may_be_sharded():
         (a, left), (b, right) = map(_as_matrix, (a, b), contracted)
         params = params | {"dimension_numbers": (((left,), (right,)), ((), ()))}
     product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **params)

@@ -5,7 +5,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.oracles import Oracles
-from jaxopt_rbo.descent.implicit import Found, freeze_manifolds, independent, minimiser, minimum
+from jaxopt_rbo.descent.implicit import Found, independent, minimiser, minimum
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -48,8 +48,8 @@ def with_implicit_derivatives(
         """F, as far as its derivatives at the solution go."""
         return upper_output(data, x)[0]
 
-    found_x = Found(solution.x, freeze_manifolds(oracles.x_layout.pack_manifolds), trusted)
-    found_y = Found(solution.y, freeze_manifolds(oracles.y_layout.pack_manifolds), trusted)
+    found_x = Found.at(solution.x, oracles.x_layout, trusted)
+    found_y = Found.at(solution.y, oracles.y_layout, trusted)
     data = (*(part.data for part in oracles.whole), found_y)
     x = minimiser(data, found_x, fn=reduced)
     value = minimum(data, x, solution.value, trusted, fn=reduced)

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxopt_rbo.bilevel.step_context import StepContext
-from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.branching import cond, when, while_loop
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 
 _LOOSEST_TOL = 0.01
@@ -116,13 +115,13 @@ class Descent(eqx.Module):
                 return conclude(carry.point, here, end)
 
             result = when(done & ~carry.done, finish, carry.result)
-            carry = jax.lax.cond(done, lambda carry: carry, step, carry)
+            carry = cond(done, lambda carry: carry, step, carry)
             return carry._replace(first=first, steps=carry.steps + 1, result=result, done=done)
 
         zero, state = walk.zero(start), walk.start_rule(self.rule, start)
         first = jnp.zeros(2, zero.dtype)
         carry = _Carry(start, state, first, zero, jnp.int32(0), blank, ~context.enabled)
-        return jax.lax.while_loop(lambda carry: ~carry.done, visit, carry).result
+        return while_loop(lambda carry: ~carry.done, visit, carry).result
 
 
 def has_risen(

@@ -18,6 +18,7 @@ from jaxopt_rbo.bilevel.newton import CAREFUL, Accuracy, Newton
 from jaxopt_rbo.bilevel.oracles import FirstOrder, Slice
 from jaxopt_rbo.bilevel.step_context import CROSS, StepContext
 from jaxopt_rbo.descent.autodiff import Function
+from jaxopt_rbo.linalg.branching import scan
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
@@ -59,7 +60,7 @@ class Unrolled(Estimator):
                 return (walk.move(y, update), state), (here.value, norm(here.gradient))
 
             first = start, walk.start_rule(lower.rule, start)
-            (y, _), (values, norms) = jax.lax.scan(step, first, jnp.arange(self.steps))
+            (y, _), (values, norms) = scan(step, first, jnp.arange(self.steps))
             value, aux = moved.draw(CROSS).function(0)(y.point)
             return value, (y, aux, values, norms)
 

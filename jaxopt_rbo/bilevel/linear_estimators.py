@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -16,6 +15,7 @@ from jaxopt_rbo.bilevel.lower_solvers import LowerSolver, LowerWalk
 from jaxopt_rbo.bilevel.oracles import Lower, Slice
 from jaxopt_rbo.bilevel.step_context import CROSS, HESSIAN, StepContext
 from jaxopt_rbo.descent.flat_rule import keeps_direction
+from jaxopt_rbo.linalg.branching import fori_loop
 from jaxopt_rbo.linalg.cg import Operator, cg
 from jaxopt_rbo.linalg.curvature import Hessian, inverse_factor
 from jaxopt_rbo.linalg.dense import dot, matmul, norm
@@ -165,7 +165,7 @@ class Neumann(LinearEstimator):
 
         products = context.random_below(self.terms) if self.random else self.terms - 1
         passes = jnp.where(context.enabled, products, 0)
-        total, last = jax.lax.fori_loop(jnp.int32(0), passes, add_term, (u, u))
+        total, last = fori_loop(jnp.int32(0), passes, add_term, (u, u))
         # The last term is the residual of the sum before it, which convergence only shrinks.
         residual, start = norm(last), norm(u)
         status = first_status(

@@ -16,6 +16,7 @@ from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts
+from jaxopt_rbo.loop.statement import Statement, run_program, with_constants
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import Layout, variables_of, zero_coordinates
 
@@ -55,7 +56,7 @@ class Link(eqx.Module):
         Layout.of(x, self.problem.x_manifold, "params").require(x)
         layout, v = Layout.of(self.y0, self.problem.y_manifold, "y0"), zero_coordinates(y, x)
         layout.require(self.y0)
-        unknown, running = jnp.full((), jnp.nan, v.dtype), jnp.int32(Status.RUNNING)
+        unknown, running = jnp.full((), jnp.inf, v.dtype), jnp.int32(Status.RUNNING)
         memory = self.inner.empty_memory(y, v)
         return LinkState(
             layout.tangent_tree(y), jnp.int32(0), unknown, unknown, running, Counts.zero(), memory
@@ -73,19 +74,17 @@ class Link(eqx.Module):
         """The Euclidean hypergradient. The incoming `updates`, zeros or None, are not read."""
         if params is None:
             raise TypeError("The link needs x: call update(None, state, x, args=...).")
-        return _update(self, state, as_params(params, "params"), as_args(args))
+        x, y = as_params(params, "params"), with_constants(state.y, self.y0)
+        goals, starts = self.problem.goals(self.has_aux), self.problem.starts(x, y, "params", "y0")
+        return run_program(_link, goals, starts, as_args(args), self.inner, state._replace(y=None))
 
 
-@eqx.filter_jit
-def _update(
-    link: Link, state: LinkState, x: PyTree, args: tuple[Any, ...]
-) -> tuple[PyTree, LinkState]:
-    y0 = eqx.combine(state.y, link.y0)
-    oracles = Oracles(link.problem, x, y0, args, link.has_aux, start_names=("params", "y0"))
+def _link(statement: Statement, inner: Inner, state: LinkState) -> tuple[PyTree, LinkState]:
+    oracles = Oracles(statement)
 
     def run() -> tuple[PyTree, LinkState]:
         chart, y = oracles.x_chart(oracles.start[0]), oracles.y_chart(oracles.start[1])
-        found = link.inner.visit(oracles, chart, y, state.memory, state.steps, jnp.bool_(True))
+        found = inner.visit(oracles, chart, y, state.memory, state.steps, jnp.bool_(True))
         h = found.estimate
         # A fixed number of linear steps leaves the system unfinished by design.
         trusted = found.usable & (h.ok | (h.status == Status.LINEAR_NOT_CONVERGED))

@@ -103,7 +103,7 @@ class ClosedForm(eqx.Module):
         blank: Result,
     ) -> Result:
         oracles = context.oracles
-        answer = self.solution(oracles.x_layout.rebuild(context.x.point), *oracles.args)
+        answer = self.solution(oracles.x_layout.rebuild(context.x.point))
         leaves = variables_of(as_point(answer, "The closed form"))
         if tuple(leaf.shape for leaf in leaves) != oracles.y_layout.packing.shapes:
             raise ValueError("The closed form solution(x, *args) must return arrays shaped like y.")

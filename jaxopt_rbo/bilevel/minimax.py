@@ -1,10 +1,9 @@
 """Min-max problems, with first derivatives only: at the inner maximum, y's response drops out."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
@@ -12,7 +11,6 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.oracles import Oracles
-from jaxopt_rbo.bilevel.problem import Bilevel
 from jaxopt_rbo.bilevel.upper_verdict import upper_termination
 from jaxopt_rbo.descent.autodiff import evaluate
 from jaxopt_rbo.descent.implicit import run_frozen
@@ -26,8 +24,8 @@ from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Solution
+from jaxopt_rbo.loop.statement import Statement
 from jaxopt_rbo.loop.status import Status, first_status
-from jaxopt_rbo.loop.tracing import call_objective, check_signature
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -124,23 +122,15 @@ class _MaxValue(Oracle):
         )
 
 
-@eqx.filter_jit
-def run_minimax(
-    fn: Callable[..., Any],
-    x0: PyTree,
-    y0: PyTree,
-    args: tuple[Any, ...],
-    manifolds: tuple[PyTree, PyTree],
-    limits: Limits,
-    has_aux: bool,
-    history_steps: int | None,
+def minimax_program(
+    statement: Statement, limits: Limits, has_aux: bool, history_steps: int | None
 ) -> Solution:
-    check_signature(fn, "fn", ("x", "y"), len(args))
+    (fn,) = statement.objectives
 
-    def negated(*inputs: Any) -> Array:
-        return -call_objective(fn, inputs, "fn", has_aux)[0]
+    def negated(x: PyTree, y: PyTree) -> tuple[Array, None]:
+        return -fn(x, y)[0], None
 
-    oracles = Oracles(Bilevel(fn, negated, *manifolds), x0, y0, args, has_aux, upper_name="fn")
+    oracles = Oracles(dataclasses.replace(statement.interleaved(), objectives=(fn, negated)))
     oracles.require_gradient()
 
     def solve() -> Solution:

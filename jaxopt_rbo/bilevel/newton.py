@@ -6,7 +6,6 @@ certificate of every solver. They differ only in their `Accuracy`.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -15,7 +14,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
 from jaxopt_rbo.bilevel.hessian_solver import HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
-from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.branching import cond, when, while_loop
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
@@ -149,7 +148,7 @@ class Newton:
             passes=jnp.int32(0),
             done=~jnp.asarray(enabled),
         )
-        end = jax.lax.while_loop(lambda state: ~state.done, self._try, state)
+        end = while_loop(lambda state: ~state.done, self._try, state)
         return end.estimate, end.work
 
     def _try(self, state: _State) -> _State:
@@ -162,7 +161,7 @@ class Newton:
         accepted = ~state.done & state.step.accepts(here, self.precision)
         unusable = ~accepted & (state.step.fraction == 0)
 
-        state = jax.lax.cond(
+        state = cond(
             accepted,
             lambda state: self._advance(state, here, lower, accepted),
             lambda state: state._replace(step=state.step.shorten(here, self.precision)),

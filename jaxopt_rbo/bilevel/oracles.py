@@ -13,19 +13,20 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo._jaxprs.staging import Staged, stage
 from jaxopt_rbo.bilevel.differentiation import second_derivatives, with_reverse_mode
-from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.descent.autodiff import Function
 from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.loop.batches import Sampled, averageable, seed_of
-from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision, no_gradient
+from jaxopt_rbo.linalg.meshes import varied
+from jaxopt_rbo.loop.batches import Sampled, Stacked, averageable, seed_of
+from jaxopt_rbo.loop.statement import Statement
+from jaxopt_rbo.loop.tracing import no_gradient
 from jaxopt_rbo.manifolds.chart import Chart
-from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.layout import variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Oracles:
-    """A problem bound to its arguments and to the shapes of its variables.
+    """The objectives of a statement with two points.
 
     Attributes:
         start: the packs of the given x and y.
@@ -33,32 +34,17 @@ class Oracles:
         sampled: the two objectives on the batch of a seed, their last input beside x; or None.
     """
 
-    def __init__(
-        self,
-        problem: Bilevel,
-        x: PyTree,
-        y: PyTree,
-        args: tuple[Any, ...],
-        has_aux: bool,
-        batches: LevelBatches | None = None,
-        key: Array | None = None,
-        upper_name: str = "upper",
-        start_names: tuple[str, str] = ("x0", "y0"),
-    ) -> None:
-        self.x_layout = Layout.of(x, problem.x_manifold, start_names[0], packed=True)
-        self.y_layout = Layout.of(y, problem.y_manifold, start_names[1], packed=True)
-        self.args, self.seed = args, seed_of(key)
+    def __init__(self, statement: Statement, key: Array | None = None) -> None:
+        self.x_layout, self.y_layout = statement.layout(0), statement.layout(1)
+        self.seed, batches = seed_of(key), statement.batches
+        x, y = statement.points
         self.start = x, y = self.x_layout.pack(x), self.y_layout.pack(y)
         self.dtype = jnp.result_type(*x, *y)
         dtypes = [leaf.dtype for leaf in x + y]
-        levels = (problem.upper, upper_name, has_aux), (problem.lower, "lower", False)
-        for fn, name, _ in levels:
-            check_signature(fn, name, ("x", "y", "batch") if batches else ("x", "y"), len(args))
 
         def call(level: int, x: Leaves, y: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
-            fn, name, has_aux = levels[level]
-            inputs = self.x_layout.rebuild(x), self.y_layout.rebuild(y), *batch, *args
-            value, aux = call_objective(fn, inputs, name, has_aux)
+            points = self.x_layout.rebuild(x), self.y_layout.rebuild(y)
+            value, aux = statement.objectives[level](*points, *batch)
             dtypes.append(value.dtype)
             return value.astype(self.dtype), averageable(aux) if batches else aux
 
@@ -66,7 +52,7 @@ class Oracles:
             if batches is None:
                 return call(level, x, y)
             on_batch, source = functools.partial(call, level, x, y), batches[level]
-            return on_batch(None) if source is None else source.average(on_batch)
+            return source.average(on_batch) if isinstance(source, Stacked) else on_batch(None)
 
         def on_one(level: int, inputs: Leaves, y: Leaves) -> tuple[Array, PyTree]:
             *x, seed = inputs
@@ -74,13 +60,12 @@ class Oracles:
             return call(level, x, y, None if source is None else source.draw(seed))
 
         def both(fn: Callable[..., Any], inputs: Leaves) -> tuple[Staged, ...]:
-            with full_precision():
-                staged = [stage(functools.partial(fn, level), inputs, y) for level in (0, 1)]
-                return tuple(with_reverse_mode(part, inputs, y) for part in staged)
+            staged = [stage(functools.partial(fn, level), inputs, y) for level in (0, 1)]
+            return tuple(with_reverse_mode(part, inputs, y) for part in staged)
 
         finite = not any(isinstance(source, Sampled) for source in batches or ())
         self.whole = both(on_all, x) if finite else ()
-        self.sampled = both(on_one, [*x, jnp.uint32(0)]) if batches else None
+        self.sampled = both(on_one, [*x, varied(jnp.uint32(0))]) if batches else None
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def x_chart(self, x: Leaves) -> Chart:
@@ -103,7 +88,7 @@ class Oracles:
     def ask(self, fn: Callable[..., PyTree], name: str, x: Chart, y: Chart, m: Array) -> Array:
         """Apply a user's `fn(x, y, r, *args)` to the tangent vector r at y with coordinates m."""
         points = self.x_layout.rebuild(x.point), self.y_layout.rebuild(y.point)
-        answer = variables_of(fn(*points, self.y_layout.tangent_tree(y.tangent(m)), *self.args))
+        answer = variables_of(fn(*points, self.y_layout.tangent_tree(y.tangent(m))))
         if tuple(leaf.shape for leaf in answer) != self.y_layout.packing.shapes:
             raise ValueError(f"{name}(x, y, r, *args) must return arrays shaped like r.")
         return y.coordinates(self.y_layout.pack(answer))
@@ -143,7 +128,7 @@ class Slice:
     ) -> None:
         self.oracles, self.x = oracles, x
         self._parts = oracles.sampled if seeds and oracles.sampled else oracles.whole
-        extras = [[number] for number in seeds] if seeds else [[], []]
+        extras = [[varied(number)] for number in seeds] if seeds else [[], []]
 
         def features(x: Leaves) -> tuple[PyTree, PyTree]:
             pairs = zip(self._parts, extras, strict=True)

@@ -16,7 +16,8 @@ from jaxopt_rbo.descent.adapter import Resumable
 from jaxopt_rbo.descent.bridge import bare_rule
 from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.presets import adanorm
-from jaxopt_rbo.loop.inputs import as_count, as_setting, check_function
+from jaxopt_rbo.loop.inputs import as_count, as_setting
+from jaxopt_rbo.loop.statement import Helper
 
 
 def descent(
@@ -48,8 +49,7 @@ def descent(
 
 def closed_form(solution: Callable[..., Any]) -> LowerSolver:
     """A lower solver: your `solution(x, *args)`, which returns y. It is never differentiated."""
-    check_function(solution, "solution", "solution(x, *args)")
-    return ClosedForm(solution)
+    return ClosedForm(Helper.of(solution, "solution", "x"))
 
 
 def exact(inverse: Callable[..., Any] | None = None) -> Estimator:
@@ -60,7 +60,7 @@ def exact(inverse: Callable[..., Any] | None = None) -> Estimator:
             the result are tangent vectors at y.
     """
     if inverse is not None:
-        check_function(inverse, "inverse", "inverse(x, y, u, *args)")
+        inverse = Helper.of(inverse, "inverse", "x", "y", "u")
     return Exact(inverse)
 
 

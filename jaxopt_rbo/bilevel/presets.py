@@ -13,7 +13,8 @@ from jaxopt_rbo.bilevel.hessian_solver import UserPreconditioner
 from jaxopt_rbo.bilevel.quasi_newton import ImplicitLBFGS
 from jaxopt_rbo.bilevel.single_loop import AdaptiveSingleLoop
 from jaxopt_rbo.descent.rules import AdaNorm, as_transformation
-from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice, check_function
+from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice
+from jaxopt_rbo.loop.statement import Helper
 
 
 def implicit_lbfgs(
@@ -35,7 +36,7 @@ def implicit_lbfgs(
     if memory_size is not None:
         memory_size = int(as_count(memory_size, "memory_size", least=1))
     if preconditioner is not None:
-        check_function(preconditioner, "preconditioner", "preconditioner(x, y, r, *args)")
+        preconditioner = Helper.of(preconditioner, "preconditioner", "x", "y", "r")
     return as_transformation(ImplicitLBFGS(memory_size, preconditioner))
 
 

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.loop.batches import as_batches
 from jaxopt_rbo.loop.inputs import check_function
+from jaxopt_rbo.loop.statement import Goal, Start
 
 
 class Bilevel(eqx.Module):
@@ -35,6 +36,13 @@ class Bilevel(eqx.Module):
     def __check_init__(self) -> None:
         for name, fn in (("upper", self.upper), ("lower", self.lower)):
             check_function(fn, name, "rbo.Bilevel(upper, lower, x_manifold, y_manifold)")
+
+    def goals(self, has_aux: bool, batches: "LevelBatches | None" = None) -> list[Goal]:
+        upper, lower = batches or (None, None)
+        return [Goal(self.upper, "upper", has_aux, upper), Goal(self.lower, "lower", False, lower)]
+
+    def starts(self, x: PyTree, y: PyTree, x_name: str, y_name: str) -> list[Start]:
+        return [Start(x, self.x_manifold, x_name), Start(y, self.y_manifold, y_name)]
 
 
 class LevelBatches(NamedTuple):

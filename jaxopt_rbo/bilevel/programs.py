@@ -1,8 +1,5 @@
 """The compiled programs behind `rbo.solve` and `rbo.hypergradient`."""
 
-from typing import Any
-
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
@@ -12,30 +9,25 @@ from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
 from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, Work
 from jaxopt_rbo.bilevel.newton import CERTIFY, Accuracy, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
-from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.implicit import run_frozen, without_derivatives
-from jaxopt_rbo.descent.solver import run
+from jaxopt_rbo.descent.solver import run, takes_any_order
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Counts, Solution
+from jaxopt_rbo.loop.statement import Statement
 from jaxopt_rbo.loop.status import Status, first_status
 
 
-@eqx.filter_jit
-def run_solver(
-    problem: Bilevel,
-    x0: PyTree,
-    y0: PyTree,
-    args: tuple[Any, ...],
-    batches: LevelBatches | None,
+def solve_program(
+    statement: Statement,
     key: Array | None,
     method: BilevelSolver,
     limits: Limits,
     has_aux: bool,
     history_steps: int | None,
 ) -> Solution:
-    oracles = Oracles(problem, x0, y0, args, has_aux, batches, key)
+    oracles = Oracles(statement.interleaved(takes_any_order(method)), key)
     oracles.require_gradient()
 
     def solve() -> Solution:
@@ -56,12 +48,9 @@ def run_solver(
     return with_implicit_derivatives(oracles, *run_frozen(solve, method.together), has_aux)
 
 
-@eqx.filter_jit
-def exact_hypergradient(
-    problem: Bilevel, x: PyTree, y0: PyTree, args: tuple[Any, ...], cap: Array, has_aux: bool
-) -> tuple[PyTree, Array]:
+def hypergradient_program(statement: Statement, cap: Array) -> tuple[PyTree, Array]:
     """The gradient and a status, which is RUNNING if all went well."""
-    oracles = Oracles(problem, x, y0, args, has_aux, start_names=("x", "y0"))
+    oracles = Oracles(statement.interleaved())
     x, y = oracles.start
 
     def solve() -> tuple[PyTree, Array]:

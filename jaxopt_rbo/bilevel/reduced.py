@@ -11,7 +11,8 @@ from jaxopt_rbo.bilevel.problem import Bilevel, check_problem
 from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.minimize import run_minimize
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.inputs import as_count
+from jaxopt_rbo.loop.inputs import as_args, as_count
+from jaxopt_rbo.loop.statement import Goal, Start
 from jaxopt_rbo.loop.tracing import call_objective
 from jaxopt_rbo.manifolds.layout import Layout, as_point
 
@@ -22,9 +23,10 @@ class _Reduced(eqx.Module):
     max_steps: Array
 
     def __call__(self, x: PyTree, *args: Any) -> Array:
-        x, problem, method = as_point(x, "x"), self.problem, LineSearchMethod()
-        setting = problem.y_manifold, None, method, None, Limits(None, self.max_steps)
-        lower = run_minimize(_lower, self.y0, (problem, x, args), *setting, False, None, None)
+        x, problem = as_point(x, "x"), self.problem
+        start, limits = Start(self.y0, problem.y_manifold, "y0"), Limits(None, self.max_steps)
+        goal, args = Goal(_lower, "lower"), as_args(args)
+        lower = run_minimize(goal, start, (problem, x, args), LineSearchMethod(), limits)
         value, _ = call_objective(problem.upper, (x, lower.x, *args), "upper")
         return value * jnp.where(lower.converged, 1, jnp.nan).astype(value.dtype)
 

@@ -14,7 +14,7 @@ from jaxopt_rbo.bilevel.oracles import Lower, Oracles
 from jaxopt_rbo.bilevel.outer_loop import OuterLoop
 from jaxopt_rbo.bilevel.step_context import CROSS, StepContext
 from jaxopt_rbo.descent.flat_rule import step_in_chart
-from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.branching import fori_loop, when
 from jaxopt_rbo.linalg.dense import divide, norm
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.manifolds.chart import Chart
@@ -124,7 +124,7 @@ class CurvatureSingleLoop(OuterLoop):
                 return y.project(lower.hessian(divide(p, norm(p))))
 
             start = divide(lower.gradient, h.lower_norm) + divide(residual, 2 * h.linear_norm)
-            seen = norm(jax.lax.fori_loop(0, 2, power, start))
+            seen = norm(fori_loop(0, 2, power, start))
             return jnp.maximum(seen, 0.9 * carry[0]), carry[1].plus(hessian_products=2)
 
         due = enabled & ((step < _PROBE_EVERY) | (step % _PROBE_EVERY == 0))

@@ -13,13 +13,14 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.bilevel.hypergradient import Hypergradient
 from jaxopt_rbo.bilevel.oracles import Oracles
-from jaxopt_rbo.bilevel.problem import Bilevel, LevelBatches, as_level_batches
+from jaxopt_rbo.bilevel.problem import Bilevel, as_level_batches
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.solver import Solver, begin
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
+from jaxopt_rbo.loop.statement import Statement, run_program
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -83,23 +84,15 @@ class BilevelSolver(eqx.Module):
                 "Call update(updates, state, (x, y), problem=rbo.Bilevel(...), args=...)."
             )
         (x, y), sources = _as_pair(params), as_level_batches(batches, key)
-        moves, state = _update(self, state, x, y, problem, as_args(args), has_aux, sources, key)
+        goals, starts = problem.goals(has_aux, sources), problem.starts(x, y, "x", "y")
+        moves, state = run_program(_update, goals, starts, as_args(args), self, state, key)
         return list(moves) if isinstance(params, list) else moves, state
 
 
-@eqx.filter_jit
 def _update(
-    solver: BilevelSolver,
-    state: SolverState,
-    x: PyTree,
-    y: PyTree,
-    problem: Bilevel,
-    args: tuple[Any, ...],
-    has_aux: bool,
-    batches: LevelBatches | None,
-    key: Array | None,
+    statement: Statement, solver: BilevelSolver, state: SolverState, key: Array | None
 ) -> tuple[tuple[PyTree, PyTree], SolverState]:
-    oracles = Oracles(problem, x, y, args, has_aux, batches, key, start_names=("x", "y"))
+    oracles = Oracles(statement, key)
     step = functools.partial(solver.advance, oracles, state)
     advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
     *new, memory, report = without_derivatives(step, advice, solver.together)

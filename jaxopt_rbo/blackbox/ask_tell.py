@@ -16,6 +16,7 @@ from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.programs.cache import call_compiled
 
 
 class Search(eqx.Module):
@@ -48,8 +49,8 @@ class Search(eqx.Module):
                 f"got shape {values.shape}."
             )
         if self._rules is None or self._run is None or self._points is None:
-            return Search(self._request, *_begin(self._request, values))
-        run, points = _tell(self._rules, self._run, self._points, values)
+            return Search(self._request, *call_compiled("ask", _begin, self._request, values))
+        run, points = call_compiled("tell", _tell, self._rules, self._run, self._points, values)
         return Search(self._request, self._rules, run, points)
 
     @property
@@ -69,14 +70,12 @@ class Search(eqx.Module):
         return self._rules.solution(self._run.report, self._run.best)
 
 
-@eqx.filter_jit
 def _begin(request: Request, values: Any) -> tuple[Rules, Run, Leaves]:
     rules = Rules.of(request)
     run = rules.begin(values[0], None)
     return rules, run, rules.points(run)[0]
 
 
-@eqx.filter_jit
 def _tell(rules: Rules, old: Run, points: Leaves, values: Any) -> tuple[Run, Leaves]:
     run = select(
         old.report.running, rules.tell(old, (points, rules.points(old)[1]), values, None), old

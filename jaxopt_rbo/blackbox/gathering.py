@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.strategy import Strategy, Turn, View
+from jaxopt_rbo.linalg.branching import cond
 from jaxopt_rbo.loop.status import Status
 
 
@@ -35,7 +35,7 @@ class Gathered(Strategy):
             offsets, inner = self.inner.ask(memory.inner, view, seed)
             return memory._replace(inner=inner, offsets=offsets.reshape(memory.offsets.shape))
 
-        memory = jax.lax.cond(memory.told == 0, draw, lambda memory: memory, memory)
+        memory = cond(memory.told == 0, draw, lambda memory: memory, memory)
         return memory.offsets[memory.told], memory
 
     def tell(self, memory: Gathering, view: View, offsets: Array, values: Array) -> Turn:
@@ -50,4 +50,4 @@ class Gathered(Strategy):
         def wait() -> Turn:
             return Turn(memory, jnp.zeros_like(offsets[0]), jnp.int32(Status.RUNNING))
 
-        return jax.lax.cond(told == 0, learn, wait)
+        return cond(told == 0, learn, wait)

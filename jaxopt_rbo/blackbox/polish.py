@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxopt_rbo.blackbox.strategy import Strategy, Turn, View
 from jaxopt_rbo.descent.lbfgs import Pairs
+from jaxopt_rbo.linalg.branching import cond
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.loop.status import Status, first_status
 
@@ -76,7 +77,7 @@ class Polish(Strategy):
         ), memory
 
     def tell(self, memory: Polishing, view: View, offsets: Array, values: Array) -> Turn:
-        return jax.lax.cond(
+        return cond(
             memory.cursor < view.size,
             lambda: self._probed(memory, view, offsets, values),
             lambda: self._searched(memory, view, values),
@@ -107,7 +108,7 @@ class Polish(Strategy):
                 crawled=jnp.where(crawls & (norm(gradient) > _TINY * first), memory.crawled + 1, 0),
             )
 
-        memory = jax.lax.cond(memory.cursor < view.size, lambda memory: memory, turn, memory)
+        memory = cond(memory.cursor < view.size, lambda memory: memory, turn, memory)
         return Turn(memory, jnp.zeros_like(memory.step), jnp.int32(Status.RUNNING))
 
     def _searched(self, memory: Polishing, view: View, values: Array) -> Turn:

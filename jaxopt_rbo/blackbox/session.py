@@ -1,6 +1,6 @@
 """A search from start to finish: its budget, its best point and its verdict."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,11 +13,11 @@ from jaxopt_rbo.blackbox.space import Bounds, Space
 from jaxopt_rbo.blackbox.strategy import Strategy, View, ranked_last
 from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.objective import Objective
-from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.branching import select, switch
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop import driver
-from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.solution import History, Report, SearchCounts, Solution
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -77,7 +77,9 @@ class Rules(eqx.Module):
         valid = self.space.contains(x0)
         status = first_status((valid, Status.RUNNING), otherwise=Status.INVALID_START)
         report = Report.start(status, SearchCounts.zero().after(value[None]), aux, value.dtype)
-        report = report._replace(steps=jnp.int32(0), value=value)
+        report = report._replace(
+            steps=jnp.int32(0), value=value, grad_norm=jnp.full_like(value, jnp.inf)
+        )
         memory = self.request.strategy.begin(self._view(centre, report))
         return self._next(Run(report, centre, x0, centre.point, value, memory))
 
@@ -102,7 +104,7 @@ class Rules(eqx.Module):
         anchor = run.centre
         if turn.anchor is not None:
             choices = [lambda p=p: p for p in (anchor.point, self.start, best_centre)]
-            anchor = self.space.layout.chart(jax.lax.switch(turn.anchor, choices))
+            anchor = self.space.layout.chart(switch(turn.anchor, choices))
         centre = self.space.layout.chart(self.space.moved(anchor, turn.move))
         report = report._replace(status=turn.status)
         return self._next(Run(report, centre, best, best_centre, run.offsets, turn.memory))
@@ -130,17 +132,21 @@ class Rules(eqx.Module):
         return Solution.of(report, self.space.layout.rebuild(x), history)
 
 
-@eqx.filter_jit
 def run_search(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    request: Request,
-    batches: Batches | None,
-    has_aux: bool,
-    history_steps: int | None,
-    progress: bool,
+    goal: Goal, args: tuple[Any, ...], request: Request, history_steps: int | None, progress: bool
 ) -> Solution:
-    objective = Objective(fn, request.x0, request.manifold, args, has_aux, batches)
+    start = Start(request.x0, request.manifold, "x0")
+    strategy = dataclasses.replace(request.strategy, manifold=None)
+    settings = request._replace(x0=None, manifold=None, strategy=strategy), history_steps, progress
+    solution = run_program(_search, [goal], [start], args, *settings)
+    return solution.replace(x=with_constants(solution.x, start.point))
+
+
+def _search(
+    statement: Statement, request: Request, history_steps: int | None, progress: bool
+) -> Solution:
+    objective = Objective(statement)
+    request = request._replace(x0=statement.points[0], manifold=statement.manifolds[0])
 
     def run() -> Solution:
         rules = Rules.of(request)
@@ -148,7 +154,7 @@ def run_search(
         def step(run: Run) -> Run:
             points = rules.points(run)
             values, aux = jax.vmap(objective.at_step(run.report.steps))(points[0])
-            if batches is None:
+            if objective.batches is None:
                 return rules.tell(run, points, values, aux)
             # A value on one batch is partly luck, so it sets no record, and the centre is returned.
             forgetful = run._replace(report=run.report._replace(value=values.max()))

@@ -137,8 +137,8 @@ class Strategy(SelfEvaluating):
         best = jnp.full_like(space.scale, jnp.inf) if best is None else best
         return View(space, space.layout.chart(space.layout.pack(params)), best, jnp.int32(ENDLESS))
 
-    def optax_init(self, params: PyTree) -> SolverState:
-        view = self._view(self.checked(params))
+    def first_state(self, x: PyTree) -> SolverState:
+        view = self._view(x)
         memory = seed_from(as_key(self.key)), self.begin(view)
         return SolverState.start(SearchCounts.zero(), memory, view.dtype)
 

@@ -1,6 +1,7 @@
 """The optax interface of the solvers that evaluate their objective themselves."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,9 @@ from jaxopt_rbo.descent.solver import Solver, begin, run
 from jaxopt_rbo.descent.state import Progress, State
 from jaxopt_rbo.descent.termination import GradientNorm
 from jaxopt_rbo.loop.inputs import as_args, as_params
+from jaxopt_rbo.loop.saving import with_modules, without_modules
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.loop.tracing import bind_keywords
 from jaxopt_rbo.manifolds.chart import Chart
@@ -31,7 +34,7 @@ class SelfEvaluating(eqx.Module):
     """For `update`; `rbo.riemannian` sets it."""
 
     @abc.abstractmethod
-    def optax_init(self, params: PyTree) -> SolverState: ...
+    def first_state(self, x: PyTree) -> SolverState: ...
 
     @abc.abstractmethod
     def advance(
@@ -39,13 +42,12 @@ class SelfEvaluating(eqx.Module):
     ) -> tuple[Leaves, PyTree, Report]:
         """One step: the new point, the memory and a report."""
 
-    def checked(self, params: PyTree) -> PyTree:
-        """The point given to `optax_init`. Raises if it is off its manifold."""
+    def optax_init(self, params: PyTree) -> SolverState:
         x = as_params(params, "params")
         layout = Layout.of(x, self.manifold, "params")
         if any(map(is_curved, layout.manifolds)):
             layout.require(x)
-        return x
+        return without_modules(self.first_state(x))
 
     def optax_update(
         self,
@@ -61,25 +63,23 @@ class SelfEvaluating(eqx.Module):
         """The displacement of one step. The incoming `updates` are not read."""
         if params is None or value_fn is None:
             raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
-        fn = bind_keywords(value_fn, extra_args)
-        return _update(self, state, as_params(params, "params"), fn, as_args(args), has_aux)
+        goal = Goal(bind_keywords(value_fn, extra_args), "value_fn", has_aux)
+        start = Start(as_params(params, "params"), self.manifold, "params")
+        solver = dataclasses.replace(self, manifold=None)
+        return run_program(_update, [goal], [start], as_args(args), solver, state)
 
 
-@eqx.filter_jit
 def _update(
-    solver: SelfEvaluating,
-    state: SolverState,
-    x: PyTree,
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    has_aux: bool,
+    statement: Statement, solver: SelfEvaluating, state: SolverState
 ) -> tuple[PyTree, SolverState]:
-    objective = Objective(
-        fn, x, solver.manifold, args, has_aux, name="value_fn", start_name="params"
+    objective, solver = (
+        Objective(statement),
+        dataclasses.replace(solver, manifold=statement.manifolds[0]),
     )
-    point, memory, report = solver.advance(objective, objective.start, state)
+    fresh = jax.eval_shape(solver.first_state, statement.points[0])
+    point, memory, report = solver.advance(objective, objective.start, with_modules(state, fresh))
     moves = jax.tree.map(jnp.subtract, point, objective.start)
-    return objective.layout.tangent_tree(moves), state.after(report, memory)
+    return objective.layout.tangent_tree(moves), without_modules(state.after(report, memory))
 
 
 class Resumable(Solver, SelfEvaluating):
@@ -92,8 +92,8 @@ class Resumable(Solver, SelfEvaluating):
     def init(self, oracle: Oracle, x: Chart) -> PyTree:
         return self.empty_memory(sum(leaf.size for leaf in x.point), oracle.dtype)
 
-    def optax_init(self, params: PyTree) -> SolverState:
-        x = variables_of(self.checked(params))
+    def first_state(self, x: PyTree) -> SolverState:
+        x = variables_of(x)
         dtype = jnp.result_type(*x)
         memory = self.empty_memory(sum(leaf.size for leaf in x), dtype), Progress.start(dtype)
         return SolverState.start(MinimizeCounts.zero(), memory, dtype)

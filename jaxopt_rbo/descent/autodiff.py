@@ -18,7 +18,7 @@ from jaxopt_rbo.manifolds.packing import Leaves
 
 Function = Callable[[Leaves], tuple[Array, PyTree]]
 
-NO_RULE = (NotImplementedError, TypeError, ValueError)
+NO_RULE = (NotImplementedError, TypeError, ValueError, jax.errors.UnexpectedTracerError)
 """What JAX raises for a derivative that it cannot take. The function itself has traced already."""
 
 

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State, Task
-from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.branching import select, switch, while_loop
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.linalg.dense import dot
 from jaxopt_rbo.loop.status import Status
@@ -126,9 +126,9 @@ def find_lower(
         corrected = search._replace(offset=offset, corrections=made + 1)
         outcomes = [search._replace(found=jnp.bool_(True)), corrected, fresh, onward]
         first = jnp.argmax(jnp.stack([rise < -least, strayed, spent, jnp.bool_(True)]))
-        return jax.lax.switch(first, [lambda outcome=outcome: outcome for outcome in outcomes])
+        return switch(first, [lambda outcome=outcome: outcome for outcome in outcomes])
 
-    end = jax.lax.while_loop(
+    end = while_loop(
         lambda search: ~search.found & (search.ray < len(rays)),
         attempt,
         start(jnp.int32(-1), oracle.no_calls()),

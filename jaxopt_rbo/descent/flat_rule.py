@@ -1,17 +1,18 @@
 """Asking an optax rule for a step in frame coordinates, where the parameters have no place."""
 
-import traceback
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
+from jax.extend import core
 from jaxtyping import PyTree
 
-from jaxopt_rbo.manifolds.base import Frame, Manifold
+from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout
@@ -36,61 +37,88 @@ def ask_rule(
         manifolds: those of some leaves of `params`, by their index.
         extra_args: for rules that take them.
     """
-    update = optax.with_extra_args_support(rule).update
+    is_accumulating = isinstance(rule, optax.MultiSteps)  # It takes extra arguments, unannounced.
+    update = rule.update if is_accumulating else optax.with_extra_args_support(rule).update
     leaves, structure = jax.tree.flatten(params)
-    hidden = {i: CurvedPoint(m, leaves[i]) for i, m in manifolds.items() if is_curved(m)}
-    if not hidden:
+    curved = {i: manifold for i, manifold in manifolds.items() if is_curved(manifold)}
+    if not curved:
         return update(gradients, state, params, **extra_args)
-    shown = jax.tree.unflatten(structure, [hidden.get(i, leaf) for i, leaf in enumerate(leaves)])
-    try:
-        return update(gradients, state, shown, **extra_args)
-    except (TypeError, ValueError, AttributeError) as error:
-        # If the rule fails on the real parameters too, that error is the one to show.
-        jax.eval_shape(lambda: update(gradients, state, params, **extra_args))
-        kinds = sorted({type(point.manifold).__name__ for point in hidden.values()})
-        raise TypeError(
-            f"{_rule_in(error)} reads the parameters as points of a flat space, which is wrong on "
-            f"{' and '.join(kinds)}. Use a rule that needs only gradients (weight decay is fine), "
-            "rbo.lbfgs() or rbo.dog(); or keep it to the other leaves with optax.partition."
-        ) from None
+    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+
+    def step(shown: list[Array]) -> tuple[PyTree, optax.OptState]:
+        replaced = dict(zip(curved, shown, strict=True))
+        point = jax.tree.unflatten(structure, [replaced.get(*pair) for pair in enumerate(leaves)])
+        token = _CURVED.set({paths[i]: CurvedPoint(m, leaves[i]) for i, m in curved.items()})
+        try:
+            return update(gradients, state, point, **extra_args)
+        finally:
+            _CURVED.reset(token)
+
+    traced, shapes, static = eqx.filter_make_jaxpr(step)([leaves[i] for i in curved])
+    shown = []
+    for (i, manifold), var in zip(curved.items(), traced.jaxpr.invars, strict=True):
+        readers = list(_readers(traced.jaxpr, var))
+        if misreaders := [reader for reader in readers if not _is_decay(reader)]:
+            raise TypeError(
+                f"{_rule_in(misreaders[0])} reads the parameters as points of a flat space, which "
+                f"is wrong on {type(manifold).__name__}. Use a rule that needs only gradients "
+                "(weight decay is fine), rbo.lbfgs() or rbo.dog(); or keep it to the other leaves "
+                "with optax.partition."
+            )
+        # Weight decay gets the coordinates of the part of the point that lies along the manifold.
+        x = leaves[i]
+        shown.append(manifold.frame(x).coordinates(manifold.project(x, x)) if readers else x)
+    outputs = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *shown)
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), outputs), static)
 
 
-class CurvedPoint:
-    """Stands in for a point of a manifold. A rule for flat space can only take a multiple of it."""
+class CurvedPoint(NamedTuple):
+    manifold: Manifold
+    point: Array
 
-    __array_ufunc__ = None
-
-    def __init__(self, manifold: Manifold, point: Array) -> None:
-        self.manifold, self.point = manifold, point
-        self.shape, self.dtype, self.ndim, self.size = (
-            point.shape,
-            point.dtype,
-            point.ndim,
-            point.size,
-        )
-
-    @property
-    def frame(self) -> Frame:
-        return self.manifold.frame(self.point)
-
-    def __mul__(self, rate: Any) -> Array:
-        """The coordinates of the part of `rate * point` that lies along the manifold."""
-        if jnp.ndim(rate):
-            raise TypeError("Only a scalar can multiply a point.")
-        return rate * self.frame.coordinates(self.manifold.project(self.point, self.point))
-
-    __rmul__ = __mul__
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        """`inject_hyperparams` converts the parameters, only to learn their dtype."""
-        return np.full(self.shape, np.nan, dtype or self.dtype)
+    def extent(self) -> Array:
+        return self.manifold.frame(self.point).extent()
 
 
-def _rule_in(error: Exception) -> str:
-    """The name of the innermost optax rule that the error passed through."""
-    names = [frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)]
+_CURVED: ContextVar[dict[Any, CurvedPoint]] = ContextVar("curved")
+
+
+def located(params: PyTree) -> list[Any]:
+    """For our own rules: the leaves, with a `CurvedPoint` for each that is on a manifold."""
+    curved = _CURVED.get({})
+    return [curved.get(path, leaf) for path, leaf in jax.tree.leaves_with_path(params)]
+
+
+def _readers(jaxpr: core.Jaxpr, var: Any) -> Iterator[core.JaxprEqn | None]:
+    """The equations that compute with a variable, in branches and calls too; None for an output."""
+    for equation in jaxpr.eqns:
+        for position, atom in enumerate(equation.invars):
+            if atom is not var:
+                continue
+            name, params = equation.primitive.name, equation.params
+            if name in ("convert_element_type", "copy", "pvary"):
+                yield from _readers(jaxpr, equation.outvars[0])
+            elif name in ("cond", "jit"):
+                for body in params.get("branches") or [params["jaxpr"]]:
+                    inner = body.jaxpr.invars[position - len(equation.invars)]
+                    yield from (reader or equation for reader in _readers(body.jaxpr, inner))
+            else:
+                yield equation
+    yield from (None for atom in jaxpr.outvars if atom is var)
+
+
+def _is_decay(reader: Any) -> bool:
+    """Whether the equation multiplies by a scalar."""
+    is_product = reader is not None and reader.primitive is core.primitives.mul_p
+    return is_product and not all(atom.aval.shape for atom in reader.invars)
+
+
+def _rule_in(reader: core.JaxprEqn | None) -> str:
+    """The name of the innermost optax rule that made the equation."""
+    traceback: Any = reader and reader.source_info.traceback
+    names = [frame.function_name for frame in traceback.frames] if traceback else []
     rules = [name.split(".")[0] for name in names if ".<locals>.update" in name]
-    return f"The rule {rules[-1]}" if rules else "This optimiser"
+    return f"The rule {rules[0]}" if rules else "This optimiser"
 
 
 def module_of(tx: Any) -> Any:

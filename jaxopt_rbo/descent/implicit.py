@@ -17,13 +17,17 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together, run_lanes
-from jaxopt_rbo.descent.autodiff import linearize, value_and_gradient
+from jaxopt_rbo.descent.autodiff import NO_RULE, linearize, value_and_gradient
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
 from jaxopt_rbo.linalg.curvature import Curvature, Hessian
 from jaxopt_rbo.linalg.dense import dot, noise
+from jaxopt_rbo.linalg.meshes import symmetric_solve, typed_like, varying_along, varying_axes
+from jaxopt_rbo.loop.tracing import full_precision
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
-from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.manifolds.interleaving import Interleaving
+from jaxopt_rbo.manifolds.layout import Layout
+from jaxopt_rbo.manifolds.packing import Leaves, Packing
 
 Parametric = Callable[[PyTree, Leaves], Array]
 """An objective of (data, x). It must not close over traced values."""
@@ -37,6 +41,13 @@ class Found(NamedTuple):
     trusted: Array
     is_strict: bool = False
     """Whether the Hessian is already known to be positive definite."""
+    packing: Packing | None = None
+    """The order of the coordinates, if the packs are not just joined."""
+
+    @classmethod
+    def at(cls, point: Leaves, layout: Layout, trusted: Array) -> "Found":
+        packing = layout.packing if isinstance(layout.packing, Interleaving) else None
+        return cls(point, _frozen(layout.pack_manifolds), trusted, packing=packing)
 
 
 @eqx.filter_custom_jvp
@@ -45,17 +56,33 @@ def minimiser(data: PyTree, found: Found, *, fn: Parametric) -> Leaves:
     return found.point
 
 
+def _as_in_a_run(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """JAX calls a rule later, outside the settings under which its run was traced."""
+
+    @functools.wraps(rule)
+    def wrapped(primals: Any, tangents: Any, *, fn: Parametric) -> Any:
+        with full_precision(), varying_along(varying_axes(primals[1])):
+            return rule(primals, tangents, fn=fn)
+
+    return wrapped
+
+
 @minimiser.def_jvp
+@_as_in_a_run
 def _minimiser_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Leaves, Leaves]:
     data, found = primals
     x = minimiser(data, found, fn=fn)
-    chart = Chart.at(found.manifolds, x, jnp.result_type(*x))
+    chart = Chart.at(found.manifolds, x, jnp.result_type(*x), found.packing)
     _, hessian = linearize(lambda x: (fn(data, x), None), chart)
 
     def gradient(data: PyTree) -> Leaves:
         return value_and_gradient(lambda x: (fn(data, x), None), x)[1]
 
-    shift = _along(gradient, data, tangents[0])
+    try:
+        shift = _along(gradient, data, tangents[0])
+    except NO_RULE:
+        # Without second derivatives x has none, but the minimum's must still get through.
+        return x, _spoiled(x, [None] * len(x), tangents[0], jnp.bool_(False))
 
     def operator(m: Array) -> Array:
         # The identity on the null space of the projection, which turns as the point moves.
@@ -67,7 +94,7 @@ def _minimiser_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Leav
         return Curvature.identity(sum(leaf.size for leaf in x), chart.dtype).rebuilt(products)[0]
 
     solve = functools.partial(_solve, hessian, chart.project, run_frozen(build)[0], found)
-    step = jax.lax.custom_linear_solve(operator, -chart.gradient(shift), solve, symmetric=True)
+    step = symmetric_solve(operator, -chart.gradient(shift), solve)
     return x, chart.tangent(chart.project(step))
 
 
@@ -81,6 +108,7 @@ def minimum(data: PyTree, x: Leaves, value: Array, trusted: Array, *, fn: Parame
 
 
 @minimum.def_jvp
+@_as_in_a_run
 def _minimum_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Array, Array]:
     data, x, value, trusted = primals
     change = _along(lambda data: fn(data, x), data, tangents[0])
@@ -119,20 +147,26 @@ def _independent(tree: PyTree, sources: list[Array], trusted: Array) -> PyTree:
 @_independent.def_jvp
 def _independent_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
     (tree, _, trusted), (changes, moves, _) = primals, tangents
+    return _independent(*primals), _spoiled(tree, changes, moves, trusted)
+
+
+def _spoiled(tree: PyTree, changes: PyTree, moves: PyTree, trusted: Array) -> PyTree:
+    """The changes of a tree, which unless `trusted` are NaN wherever the moves are not zero."""
     # Random weights, so that the entries of a tangent do not cancel.
-    sums = [dot(noise(t.size, t.dtype), t.ravel()) for t in jax.tree.leaves(moves)]
+    sums = [dot(noise(t.size, t.dtype).reshape(t.shape), t) for t in jax.tree.leaves(moves)]
 
     def spoil(leaf: Array, change: Array | None) -> Array:
         change = jnp.zeros_like(leaf) if change is None else change
         if not sums:
             return change
-        total = jnp.broadcast_to(sum(s.astype(leaf.dtype) for s in sums), leaf.shape)
+        total = sum(typed_like(s.astype(leaf.dtype), leaf) for s in sums)
+        total = jnp.broadcast_to(total, leaf.shape)
         return change + _unless(trusted, total, keep=0)
 
-    return _independent(*primals), jax.tree.map(spoil, tree, changes)
+    return jax.tree.map(spoil, tree, changes)
 
 
-def freeze_manifolds(manifolds: tuple[Manifold, ...]) -> tuple[Manifold, ...]:
+def _frozen(manifolds: tuple[Manifold, ...]) -> tuple[Manifold, ...]:
     """The manifolds; differentiating their settings raises, since the rules hold them still."""
     return _refusing(
         manifolds,
@@ -180,9 +214,7 @@ def _unless(trusted: Array, tangent: Array, keep: int) -> Array:
     return jax.lax.custom_linear_solve(lambda b: b, tangent, solve, symmetric=True)
 
 
-def _solve(
-    hessian: Operator, project: Operator, model: Curvature, found: Found, _: Any, b: Array
-) -> Array:
+def _solve(hessian: Operator, project: Operator, model: Curvature, found: Found, b: Array) -> Array:
     eps = float(jnp.finfo(b.dtype).eps)
     cap = jnp.where(found.trusted, min(50 * b.size + 100, 50_000), 0)
     solve = functools.partial(cg, hessian, max_steps=cap, project=project, precondition=model.apply)

@@ -2,19 +2,26 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.adapter import Resumable
-from jaxopt_rbo.descent.directions import LBFGS, LONGEST, Direction, first_length
+from jaxopt_rbo.descent.directions import (
+    LBFGS,
+    LONGEST,
+    BarzilaiBorwein,
+    Direction,
+    HestenesStiefel,
+    SteepestDescent,
+    first_length,
+)
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.line_search import Bracket, LineSearch, Wolfe
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.descent.trials import compare, give_up, take
-from jaxopt_rbo.linalg.branching import select
+from jaxopt_rbo.linalg.branching import cond, select
 
 _MAX_TRIALS = 60
 _PATIENCE, _INEXACT_PATIENCE = 50, 20
@@ -41,6 +48,10 @@ class LineSearchMethod(Resumable):
     @property
     def uses_model(self) -> bool:
         return self.direction.uses_model
+
+    @property
+    def any_order(self) -> bool:
+        return type(self.direction) in (LBFGS, BarzilaiBorwein, HestenesStiefel, SteepestDescent)
 
     def empty_memory(self, size: int, dtype: jnp.dtype) -> SearchMemory:
         return SearchMemory(
@@ -94,7 +105,7 @@ class LineSearchMethod(Resumable):
 
         # Nothing reads the direction at a last point, but the verdict may.
         ends = taken & ~state.goes_on & (state.model is None and oracle.is_exact)
-        direction, bracket = jax.lax.cond(
+        direction, bracket = cond(
             (taken | failed) & ~ends, restart, lambda: (state.direction, bracket)
         )
         return state._replace(direction=direction, memory=state.memory._replace(bracket=bracket))

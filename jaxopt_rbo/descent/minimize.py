@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
@@ -11,30 +10,39 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.implicit import (
     Found,
-    freeze_manifolds,
     independent,
     minimiser,
     minimum,
     run_frozen,
 )
 from jaxopt_rbo.descent.objective import Objective
-from jaxopt_rbo.descent.solver import Solver, begin, run, unroll
+from jaxopt_rbo.descent.solver import Solver, begin, run, takes_any_order, unroll
 from jaxopt_rbo.descent.step_rule import OnAllBatches
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.descent.verdict import Verdict
-from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
 from jaxopt_rbo.loop.tracing import no_gradient
 
 
-@eqx.filter_jit
 def run_minimize(
-    fn: Callable[..., Any],
-    x0: PyTree,
+    goal: Goal,
+    start: Start,
     args: tuple[Any, ...],
-    manifold: PyTree,
-    batches: Batches | None,
+    solver: Solver,
+    limits: Limits,
+    termination: Termination | None = None,
+    history_steps: int | None = None,
+    unrolled_steps: int | None = None,
+) -> Solution:
+    settings = solver, termination, limits, goal.has_aux, history_steps, unrolled_steps
+    solution = run_program(_minimize, [goal], [start], args, *settings)
+    return solution.replace(x=with_constants(solution.x, start.point))
+
+
+def _minimize(
+    statement: Statement,
     solver: Solver,
     termination: Termination | None,
     limits: Limits,
@@ -42,12 +50,12 @@ def run_minimize(
     history_steps: int | None,
     unrolled_steps: int | None,
 ) -> Solution:
-    objective = Objective(fn, x0, manifold, args, has_aux, batches)
+    objective = Objective(statement.interleaved(termination is None and takes_any_order(solver)))
     if solver.needs_gradient and not objective.has_gradient:
         raise no_gradient("fn", "x")
     if termination is not None:
         rule = termination
-    elif solver.takes_batches and batches is not None:
+    elif solver.takes_batches and statement.batches is not None:
         rule = OnAllBatches(limits.tol)
     else:
         rule = Verdict() if limits.tol is None else GradientNorm(limits.tol)
@@ -81,7 +89,7 @@ def _with_implicit_derivatives(
     def fn(data: PyTree, x: PyTree) -> jax.Array:
         return finish(data, [], x)[0]
 
-    found = Found(x, freeze_manifolds(objective.layout.pack_manifolds), trusted)
+    found = Found.at(x, objective.layout, trusted)
     x = minimiser(whole.data, found, fn=fn)
     value = minimum(whole.data, x, value, trusted, fn=fn)
     # A point that is not yet a minimiser depends on all that the run read, in ways unknown.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.branching import fori_loop, scan, when, while_loop
 from jaxopt_rbo.linalg.cg import CGFlag, cg, probe_tolerance
 from jaxopt_rbo.linalg.curvature import Curvature, Factorisation, Hessian, equilibrate, factorise
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, noise, norm
@@ -122,7 +122,7 @@ def _factorise_free(
 
     none = jnp.zeros(len(matrix), bool)
     start = jnp.int32(0), Factorisation(matrix, fallback, fallback, none), none
-    return jax.lax.while_loop(lambda carry: carry[0] < _PASSES, attempt, start)[1:]
+    return while_loop(lambda carry: carry[0] < _PASSES, attempt, start)[1:]
 
 
 def diagonal_model(
@@ -154,7 +154,7 @@ def diagonal_model(
         return (jnp.maximum(rtol, enough), found.calls), (found.x, found.direction, found.flag)
 
     first = jnp.asarray(probe_tolerance(size), units.dtype), calls
-    (_, calls), (solutions, last, flags) = jax.lax.scan(solve, first, sides)
+    (_, calls), (solutions, last, flags) = scan(solve, first, sides)
     negative = flags == CGFlag.INDEFINITE
     downhill = jnp.where(negative[1], last[1], jnp.where(negative[0], last[0], 0))
     level = jnp.where(flat, units, jnp.where(flags[0] == CGFlag.SINGULAR, last[0], 0))
@@ -167,7 +167,7 @@ def diagonal_model(
         def one(calls: PyTree, scale: Array) -> tuple[PyTree, Array]:
             return _steepened(hessian, downhill, scale, calls)
 
-        return jax.lax.scan(one, carry[1], jnp.stack([units, jnp.minimum(units, modest)]))[::-1]
+        return scan(one, carry[1], jnp.stack([units, jnp.minimum(units, modest)]))[::-1]
 
     rows, calls = when(jnp.any(negative), steepen, (jnp.zeros_like(sides), calls))
     rows = jnp.where(matmul(rows, gradient)[:, None] > 0, -rows, rows)
@@ -198,5 +198,5 @@ def _steepened(
         return z, image, image - dot(z, image) * z, jax.tree.map(jnp.add, calls, more)
 
     start = 0 * direction, 0 * direction, direction / units, calls
-    z, *_, calls = jax.lax.fori_loop(0, _STEEPENING_STEPS, step, start)
+    z, *_, calls = fori_loop(0, _STEEPENING_STEPS, step, start)
     return calls, units * z

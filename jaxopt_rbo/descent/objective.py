@@ -1,9 +1,5 @@
 """The oracle of a plain objective."""
 
-from collections.abc import Callable
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
@@ -13,9 +9,11 @@ from jaxopt_rbo.descent.autodiff import Function, evaluate, second_order
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.descent.state import Evaluation, State
+from jaxopt_rbo.linalg.branching import cond
 from jaxopt_rbo.linalg.curvature import Hessian
-from jaxopt_rbo.loop.batches import Batches, Stacked, averageable
-from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision
+from jaxopt_rbo.linalg.meshes import varied
+from jaxopt_rbo.loop.batches import Stacked, averageable
+from jaxopt_rbo.loop.statement import Statement
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -61,7 +59,7 @@ class Smooth(Oracle):
             return linearized[1](m), none.plus(hessian_products=1)
 
         def product(m: Array) -> tuple[Array, PyTree]:
-            return jax.lax.cond(by_differences, differences.product, exact, m)
+            return cond(by_differences, differences.product, exact, m)
 
         error = jnp.where(by_differences, differences.error, self.precision.eps)
         hessian = differences._replace(
@@ -71,7 +69,7 @@ class Smooth(Oracle):
 
 
 class Objective(Smooth):
-    """A function bound to its arguments and to the shapes of its variables.
+    """The objective of a statement with one point.
 
     Attributes:
         start: the packs of the given x.
@@ -79,39 +77,26 @@ class Objective(Smooth):
         part: the function on one step's batch; None without batches.
     """
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        x: PyTree,
-        manifold: PyTree,
-        args: tuple[Any, ...],
-        has_aux: bool = False,
-        batches: Batches | None = None,
-        name: str = "fn",
-        start_name: str = "x0",
-        packed: bool = True,
-    ) -> None:
-        check_signature(fn, name, ("x",) if batches is None else ("x", "batch"), len(args))
-        layout, self.batches = Layout.of(x, manifold, start_name, packed), batches
-        self.start = x = layout.pack(x)
-        self.args, dtype = args, jnp.result_type(*x)
-        dtypes = [leaf.dtype for leaf in x]
+    def __init__(self, statement: Statement, packed: bool = True) -> None:
+        (fn,), (batches,) = statement.objectives, statement.batches or (None,)
+        layout, self.batches = statement.layout(packed=packed), batches
+        self.start = x = layout.pack(statement.points[0])
+        dtype, dtypes = jnp.result_type(*x), [leaf.dtype for leaf in x]
 
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
-            value, aux = call_objective(fn, (layout.rebuild(x), *batch, *args), name, has_aux)
+            value, aux = fn(layout.rebuild(x), *batch)
             dtypes.append(value.dtype)
             aux = averageable(aux) if isinstance(batches, Stacked) else aux
             return value.astype(dtype), aux
 
         self.whole: Staged | None = None
         self.part: Staged | None = None
-        with full_precision():
-            if batches is None:
-                self.whole = stage(lambda _, x: call(x), [], x)
-            else:
-                self.part = stage(lambda t, x: call(x, batches.at(t[0])), [jnp.int32(0)], x)
-            if isinstance(batches, Stacked):
-                self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
+        if batches is None:
+            self.whole = stage(lambda _, x: call(x), [], x)
+        else:
+            self.part = stage(lambda t, x: call(x, batches.at(t[0])), [varied(jnp.int32(0))], x)
+        if isinstance(batches, Stacked):
+            self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
         precision = Precision.of(min(dtypes, key=lambda kind: kind.itemsize))
         super().__init__(self.__call__, layout, dtype, precision, self._staged.zeros()[1])
 
@@ -128,7 +113,7 @@ class Objective(Smooth):
         """The function that a stochastic rule sees at this step."""
         if (part := self.part) is None:
             return self
-        batch = part.features(part.data, [step])
+        batch = part.features(part.data, [varied(step)])
         return lambda x: part.finish(part.data, batch, x)
 
     @property

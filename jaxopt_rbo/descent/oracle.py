@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.descent.state import Evaluation, State
+from jaxopt_rbo.linalg.branching import while_loop
 from jaxopt_rbo.linalg.curvature import Hessian
 from jaxopt_rbo.linalg.dense import divide, dot
 from jaxopt_rbo.loop.batches import Batches
@@ -122,4 +123,4 @@ def difference(
 
     size = divide(jnp.asarray(spacing, m.dtype), jnp.max(jnp.abs(m) / magnitudes))
     start = jnp.int32(0), size, size, m, calls
-    return jax.lax.while_loop(lambda carry: carry[0] < _LENGTHS, attempt, start)[3:]
+    return while_loop(lambda carry: carry[0] < _LENGTHS, attempt, start)[3:]

@@ -8,7 +8,7 @@ import optax
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.flat_rule import CurvedPoint
+from jaxopt_rbo.descent.flat_rule import CurvedPoint, located
 from jaxopt_rbo.linalg.dense import norm
 
 _SHARE, _LONGEST = 0.3, 0.05
@@ -26,7 +26,7 @@ def _init(params: PyTree) -> _State:
 
 def _update(updates: PyTree, state: _State, params: PyTree) -> tuple[PyTree, _State]:
     directions, structure = jax.tree.flatten(updates)
-    pairs = zip(jax.tree.leaves(params), state.units, strict=True)
+    pairs = zip(located(params), state.units, strict=True)
     units = [jnp.maximum(_unit(point), known) for point, known in pairs]
     t = state.steps.astype(jnp.float32)
     fading = (t + 1) / (t + _WARM_UP) / (1 + t / _DELAY)
@@ -45,16 +45,20 @@ def _typical(a: Array) -> Array:
 
 
 def _unit(point: Array | CurvedPoint) -> Array:
-    size = _typical(point.frame.extent() if isinstance(point, CurvedPoint) else point)
+    size = _typical(point.extent() if isinstance(point, CurvedPoint) else point)
     return jnp.where(size > 0, jnp.maximum(jnp.clip(size, 0.01, 1), size / 10), 1)
 
 
 _ADAM = optax.scale_by_adam(eps=1e-30)
-# Optax raises a float to an integer step count, which strict promotion would refuse.
-_LENIENT_ADAM = _ADAM._replace(update=jax.numpy_dtype_promotion("standard")(_ADAM.update))
 
-RELATIVE_ADAM = optax.chain(_LENIENT_ADAM, optax.GradientTransformation(_init, _update))
-"""Adam's direction, times a share of each leaf's largest typical entry so far, fading as `1 / t`.
 
-It is one object, so that every solver that uses it shares a compiled program.
-"""
+def _adam_update(updates: PyTree, state: optax.OptState, params: PyTree) -> PyTree:
+    # Optax raises a float to an integer step count, which strict promotion would refuse.
+    with jax.numpy_dtype_promotion("standard"):
+        return _ADAM.update(updates, state, params)
+
+
+RELATIVE_ADAM = optax.chain(
+    _ADAM._replace(update=_adam_update), optax.GradientTransformation(_init, _update)
+)
+"""Adam's direction, times a share of each leaf's largest typical entry so far, fading as 1/t."""

@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.flat_rule import CurvedPoint
+from jaxopt_rbo.descent.flat_rule import CurvedPoint, located
 from jaxopt_rbo.linalg.dense import divide, norm, safe_sqrt
+from jaxopt_rbo.linalg.meshes import in_automatic_axes, varied, varying_along, varying_axes
+from jaxopt_rbo.loop.saving import unshared
+from jaxopt_rbo.loop.solution import SolverState
 from jaxopt_rbo.manifolds.layout import variables_of
 
 
@@ -28,9 +32,13 @@ class _Bound(eqx.Module):
     name: str = eqx.field(static=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 2 and _is_state(args[2]) and not _is_state(args[1]):
+        if len(args) > 2 and _are_swapped(*args[:3]):
             raise TypeError("state and params are swapped: call update(updates, state, params).")
-        return getattr(self.owner, self.name)(*args, **kwargs)
+        result = getattr(self.owner, self.name)(*args, **kwargs)
+        if self.name.endswith("update"):
+            return result
+        with varying_along(varying_axes((args, kwargs))):
+            return varied(unshared(result, self.owner, args, kwargs))
 
     def __hash__(self) -> int:
         return id(self)
@@ -39,11 +47,16 @@ class _Bound(eqx.Module):
         return self is other
 
 
-def _is_state(node: Any) -> bool:
-    """Optax's states and ours are tuples named `...State`, or plain tuples of those."""
-    if type(node) is tuple:
-        return any(map(_is_state, node))
-    return isinstance(node, tuple) and type(node).__name__.endswith("State")
+def _are_swapped(updates: PyTree, state: PyTree, params: PyTree) -> bool:
+    """Whether the point is a state, or the state looks like the updates and the point does not."""
+    if isinstance(params, SolverState):
+        return not isinstance(state, SolverState)
+    if updates is None or params is None or type(params) is type(updates):
+        return False
+    forms = [
+        (jax.tree.structure(t), list(map(jnp.shape, variables_of(t)))) for t in (updates, state)
+    ]
+    return isinstance(params, tuple) and forms[0] == forms[1]
 
 
 class FixedStep(eqx.Module):
@@ -120,7 +133,7 @@ class DistanceOverGradients(eqx.Module):
     ) -> tuple[PyTree, DistanceState]:
         if params is None:
             raise TypeError("rbo.dog needs the point: call update(gradients, state, params).")
-        points = [p for p in jax.tree.leaves(params) if not (callable(p) or isinstance(p, str))]
+        points = [p for p in located(params) if not (callable(p) or isinstance(p, str))]
         gaps, extents = zip(*map(_way, points, jax.tree.leaves(state.start)), strict=True)
         dtype = state.farthest.dtype
         first = self.initial.astype(dtype) * (1 + _length(extents).astype(dtype))
@@ -134,7 +147,7 @@ class DistanceOverGradients(eqx.Module):
 def _way(point: Array | CurvedPoint, start: Array) -> tuple[Array, Array]:
     """The squared distance from the start, and coordinates as large as the point."""
     if isinstance(point, CurvedPoint):
-        return point.manifold.squared_gap(start, point.point).sum(), point.frame.extent()
+        return point.manifold.squared_gap(start, point.point).sum(), point.extent()
     return jnp.sum((point - start) ** 2), point
 
 
@@ -145,5 +158,10 @@ def _zero_for(params: PyTree) -> Array:
 def _length(tree: PyTree) -> Array:
     if tree is None:
         raise TypeError("This rule takes gradients: call update(gradients, state, params).")
-    flat = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
-    return norm(flat.astype(jnp.promote_types(flat.dtype, jnp.float32)))
+
+    def length(leaves: list[Array]) -> Array:
+        # Leaf by leaf, since joining sharded leaves would gather them.
+        dtype = jnp.result_type(jnp.float32, *{jnp.result_type(leaf) for leaf in leaves})
+        return norm(jnp.stack([norm(jnp.asarray(leaf, dtype)) for leaf in leaves]))
+
+    return in_automatic_axes(length, (jax.tree.leaves(tree),), lambda _: PartitionSpec())

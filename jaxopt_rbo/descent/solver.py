@@ -35,6 +35,11 @@ class Solver(eqx.Module, Generic[AnyOracle]):
     """Whether it steps on one batch at a time, and can be unrolled."""
 
     @property
+    def any_order(self) -> bool:
+        """Whether it never reads a coordinate by its index, so that sharded ones can stay put."""
+        return False
+
+    @property
     def needs_gradient(self) -> bool:
         return True
 
@@ -62,6 +67,12 @@ class Solver(eqx.Module, Generic[AnyOracle]):
     def finish(self, oracle: AnyOracle, state: State) -> State:
         """The result of a run that has ended."""
         return state
+
+
+def takes_any_order(settings: PyTree) -> bool:
+    """Whether every solver among these settings does."""
+    nodes = jax.tree.leaves(settings, is_leaf=lambda node: isinstance(node, Solver))
+    return all(node.any_order for node in nodes if isinstance(node, Solver))
 
 
 def begin(

@@ -95,6 +95,10 @@ class OptaxRule(StepRule):
 
     rule: optax.GradientTransformation
 
+    @property
+    def any_order(self) -> bool:
+        return True
+
     def init(self, oracle: Smooth, x: Chart) -> optax.OptState:
         return self.rule.init(oracle.layout.tangent_tree(x.point))
 

@@ -30,6 +30,10 @@ class _Region(NamedTuple):
 class TrustRegion(Resumable):
     """See `rbo.trust_region`."""
 
+    @property
+    def any_order(self) -> bool:
+        return True
+
     def empty_memory(self, size: int, dtype: jnp.dtype) -> _Region:
         return _Region(*[jnp.zeros((), dtype)] * 3)
 

@@ -15,12 +15,13 @@ from jaxopt_rbo.descent.state import Evaluation, State
 from jaxopt_rbo.descent.step_rule import Plan, StepRule
 from jaxopt_rbo.homotopy import estimators
 from jaxopt_rbo.homotopy.schedules import USUAL_DECAY, Continuation, Stage
-from jaxopt_rbo.homotopy.smoothing import closed_form
 from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
+from jaxopt_rbo.linalg.meshes import varied
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
 from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.tracing import call_objective
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -65,12 +66,16 @@ class Homotopy(StepRule, SelfEvaluating):
     def _step(
         self, objective: Objective, fn: Function, x: Chart, stage: Stage
     ) -> tuple[Array, Stage, estimators.Estimate]:
-        if self.smoothed is None:
+        if (smoothed := self.smoothed) is None:
             seed = seed_at(seed_from(self.key), stage.steps)
             found = estimators.from_gradients(fn, x, stage.t, seed, self.samples)
         else:
             batch = () if objective.batches is None else (objective.batches.at(stage.steps),)
-            form = closed_form(self.smoothed, "smoothed", objective.layout, batch + objective.args)
+
+            def form(x: Leaves, t: Array) -> Array:
+                inputs = objective.layout.rebuild(x), varied(t), *batch
+                return call_objective(smoothed, inputs, "smoothed")[0]
+
             found = estimators.from_closed_form(form, x, stage.t)
         defaults = jnp.zeros(()), jnp.asarray(USUAL_DECAY)
         return *self.continuation.step(stage, objective.layout, x, found, *defaults), found
@@ -112,8 +117,7 @@ class Homotopy(StepRule, SelfEvaluating):
             stays, state, state.at(state.x.moved_to(point), there)._replace(status=status)
         )
 
-    def optax_init(self, params: PyTree) -> SolverState:
-        x = self.checked(params)
+    def first_state(self, x: PyTree) -> SolverState:
         layout = Layout.of(x, self.manifold, "params")
         chart = layout.chart(variables_of(x))
         return SolverState.start(

@@ -23,7 +23,8 @@ from jaxopt_rbo.homotopy.first_order import Homotopy
 from jaxopt_rbo.homotopy.schedules import Continuation, Plateau, Schedule, SingleLoop, Stationary
 from jaxopt_rbo.homotopy.zeroth_order import ZerothOrder
 from jaxopt_rbo.linalg.keys import as_key
-from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice, check_function
+from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice
+from jaxopt_rbo.loop.statement import Helper
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.manifolds.layout import as_point
 
@@ -223,7 +224,7 @@ def _with_gradients(
 ) -> Solver:
     check_choice(keep, "keep", ("last", "value", "gradient"))
     if smoothed is not None:
-        check_function(smoothed, "smoothed", "smoothed(x, t, *args)")
+        smoothed = Helper.of(smoothed, "smoothed", "x", "t", "batch")
     first, count = (
         as_setting(scale, "scale", zero_allowed=rate is not None),
         as_count(samples, "samples", least=1),

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -14,10 +13,10 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.homotopy import estimators
 from jaxopt_rbo.linalg.draws import seed_from
 from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.linalg.meshes import varied
 from jaxopt_rbo.loop.inputs import as_args, as_count, as_setting, check_choice, check_function
-from jaxopt_rbo.loop.tracing import call_objective, check_signature
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program
 from jaxopt_rbo.manifolds.layout import Layout, as_point
-from jaxopt_rbo.manifolds.packing import Leaves
 
 
 class Smoothed(NamedTuple):
@@ -68,40 +67,21 @@ def smooth(
     if manifold is not None:
         Layout.of(x, manifold, "x").require(x)
     count = int(as_count(samples, "samples", least=1))
-    return _smooth(fn, x, t, as_args(args), estimator, count, manifold, as_key(key))
+    goal, start = Goal(fn, "fn", takes_t=estimator == "exact"), Start(x, manifold, "x")
+    return run_program(_smooth, [goal], [start], as_args(args), t, estimator, count, as_key(key))
 
 
-def closed_form(
-    smoothed: Callable[..., Any], name: str, layout: Layout, args: tuple[Any, ...]
-) -> Callable[[Leaves, Array], Array]:
-    """A user's F, as a function of a point's leaves and t."""
-    check_signature(smoothed, name, ("x", "t"), len(args))
-    return lambda x, t: call_objective(smoothed, (layout.rebuild(x), t, *args), name)[0]
-
-
-@eqx.filter_jit
-def _smooth(
-    fn: Callable[..., Any],
-    x: PyTree,
-    t: Array,
-    args: tuple[Any, ...],
-    estimator: str,
-    samples: int,
-    manifold: PyTree,
-    key: Array,
-) -> Smoothed:
-    layout = Layout.of(x, manifold, "x", packed=True)
+def _smooth(statement: Statement, t: Array, estimator: str, samples: int, key: Array) -> Smoothed:
+    (fn,), (x,), layout = statement.objectives, statement.points, statement.layout()
     chart = layout.chart(layout.pack(x))
-    t, hidden = t.astype(chart.dtype), jnp.bool_(False)
+    t, hidden = varied(t.astype(chart.dtype)), jnp.bool_(False)
     if estimator == "exact":
-        found = estimators.from_closed_form(closed_form(fn, "fn", layout, args), chart, t)
+        found = estimators.from_closed_form(lambda x, t: fn(layout.rebuild(x), t)[0], chart, t)
     elif estimator == "gradients":
-        found = estimators.from_gradients(
-            Objective(fn, x, manifold, args), chart, t, seed_from(key), samples
-        )
+        found = estimators.from_gradients(Objective(statement), chart, t, seed_from(key), samples)
         found = found._replace(trace=jnp.where(t > 0, found.trace, jnp.nan))
     else:
-        objective = Objective(fn, x, manifold, args)
+        objective = Objective(statement)
         differences = estimators.Differences(samples, estimator == "antithetic", True)
         directions, eps = differences.directions(seed_from(key), chart), objective.precision.eps
         values = jax.vmap(lambda u: objective(chart.move(t * u))[0])(directions)

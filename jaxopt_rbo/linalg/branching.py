@@ -1,13 +1,39 @@
-"""Branches that stay cheap under `vmap`."""
+"""Loops and branches for solvers: typed for `shard_map`, and cheap under `vmap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo.linalg.meshes import varied
+
 Carry = TypeVar("Carry")
+
+
+def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], start: Carry) -> Carry:
+    return jax.lax.while_loop(goes_on, _varying(step), varied(start))
+
+
+def fori_loop(low: Any, high: Any, step: Callable[[Any, Any], Any], start: Carry) -> Carry:
+    return jax.lax.fori_loop(low, high, _varying(step), varied(start))
+
+
+def scan(step: Callable[..., Any], start: Carry, rows: Any = None, **options: Any) -> Any:
+    return jax.lax.scan(_varying(step), varied(start), rows, **options)
+
+
+def cond(condition: Any, if_true: Callable[..., Any], if_false: Any, *operands: Any) -> Any:
+    return jax.lax.cond(condition, _varying(if_true), _varying(if_false), *operands)
+
+
+def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    return jax.lax.switch(index, list(map(_varying, branches)), *operands)
+
+
+def _varying(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: varied(fn(*args))
 
 
 def when(condition: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -20,9 +46,9 @@ def when(condition: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
         return carry
 
     def by_lane(carry: Carry) -> Carry:
-        return jax.lax.cond(condition, fn, unchanged, carry)
+        return cond(condition, fn, unchanged, carry)
 
-    return jax.lax.cond(greatest_of_lanes(condition), by_lane, unchanged, carry)
+    return cond(greatest_of_lanes(condition), by_lane, unchanged, carry)
 
 
 @jax.custom_batching.custom_vmap
@@ -39,4 +65,4 @@ def _greatest_batched(_size: int, _batched: Any, value: Array) -> tuple[Array, b
 def select(condition: Array, if_true: Carry, if_false: Carry) -> Carry:
     """Choose between two pytrees of the same structure."""
     # A `cond` compiles no kernels, where `where` would compile one for each leaf.
-    return jax.lax.cond(condition, lambda: if_true, lambda: if_false)
+    return cond(condition, lambda: if_true, lambda: if_false)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.branching import while_loop
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 
 Operator = Callable[[Array], Array]
@@ -154,7 +155,7 @@ def cg(
             calls,
         )
 
-    end = jax.lax.while_loop(
+    end = while_loop(
         lambda state: (state.flag == CGFlag.UNFINISHED) & (state.steps < max_steps),
         step,
         _State(

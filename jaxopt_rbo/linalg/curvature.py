@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.branching import cond, fori_loop, while_loop
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, noise, solve_lower, sym
 
@@ -100,16 +101,14 @@ class Curvature(NamedTuple):
     def apply(self, r: Array) -> Array:
         if not self.is_dense:
             return self.factor * (self.factor * r)
-        return jax.lax.cond(
-            self.built, lambda: matmul(matmul(self.factor, r), self.factor), lambda: r
-        )
+        return cond(self.built, lambda: matmul(matmul(self.factor, r), self.factor), lambda: r)
 
     def units(self) -> Array:
         """For each unknown, a move that changes the value about as much as any other's does."""
         if not self.is_dense:
             return self.factor
         ones = jnp.ones_like(self.factor[0])
-        return jax.lax.cond(self.built, lambda: jnp.abs(self.factor).max(0), lambda: ones)
+        return cond(self.built, lambda: jnp.abs(self.factor).max(0), lambda: ones)
 
     def rebuilt(self, hessian: Hessian) -> tuple["Curvature", PyTree]:
         """The model at what should be a minimum, and the calls made.
@@ -169,7 +168,7 @@ def factorise(matrix: Array, error: ArrayLike, units: Array) -> Factorisation:
         def balance(_: Array, units: Array) -> Array:
             return units * jax.lax.rsqrt(jnp.maximum(jnp.abs(scaled(units)).max(1), 1))
 
-        balanced = jax.lax.fori_loop(0, 4, balance, units)
+        balanced = fori_loop(0, 4, balance, units)
         values, vectors = jnp.linalg.eigh(scaled(balanced), symmetrize_input=False)
         largest = jnp.maximum(jnp.abs(values).max(), 1)
         roots = jax.lax.rsqrt(jnp.maximum(jnp.abs(values), floor / 4 * largest))
@@ -180,7 +179,7 @@ def factorise(matrix: Array, error: ArrayLike, units: Array) -> Factorisation:
     ones = jnp.ones_like(units)
     definite = Factorisation(inverse * units[None], units, ones, ones < 0)
     # The trace of the inverse bounds the least eigenvalue.
-    return jax.lax.cond(floor * jnp.sum(inverse**2) < 0.25, lambda: definite, by_eigenvalues)
+    return cond(floor * jnp.sum(inverse**2) < 0.25, lambda: definite, by_eigenvalues)
 
 
 def equilibrate(
@@ -215,4 +214,4 @@ def equilibrate(
 
     unknown = jnp.full((), jnp.inf, units.dtype)
     start = jnp.int32(0), jnp.bool_(True), unknown, units, units < 0, hessian.no_calls
-    return jax.lax.while_loop(lambda carry: carry[1], improve, start)[3:]
+    return while_loop(lambda carry: carry[1], improve, start)[3:]

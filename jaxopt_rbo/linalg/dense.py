@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
+
+from jaxopt_rbo.linalg.meshes import may_be_sharded
 
 
 def matmul(*factors: Array) -> Array:
@@ -41,6 +45,8 @@ def unfused(a: Array) -> Array:
 
 def dot(a: Array, b: Array) -> Array:
     """The sum of the entrywise products."""
+    if a.ndim > 1 and may_be_sharded():
+        return jnp.sum(a * b)  # Flattening a matrix whose columns are sharded would gather it.
     return unfused(jnp.vdot(unfused(a), unfused(b), precision="highest"))
 
 
@@ -126,11 +132,27 @@ def scramble(bits: Array, finish: bool = True) -> Array:
 
 def as_real(value: ArrayLike, name: str) -> Array:
     """`value` as a float32 or float64 array. Lists and integers are converted."""
+    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    if on_host and isinstance(value, np.ndarray | np.generic | list | int):
+        # JAX's own conversion wraps large integers, and can miss a change made in place.
+        given = np.asarray(value)
+        dtype = float if given.dtype.kind in "biu" else given.dtype
+        value = given.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
     array = jnp.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array.astype(float)
     if array.dtype not in (jnp.float32, jnp.float64):
         is_complex = jnp.issubdtype(array.dtype, jnp.complexfloating)
-        fix = "Split it into real and imaginary parts" if is_complex else "Cast it to float32"
+        cast = "Cast it to float32; on a manifold M, M.nearest(x) does that and mends the rounding"
+        fix = "Split it into real and imaginary parts" if is_complex else cast
         raise TypeError(f"{name} has dtype {array.dtype}; only float32 and float64 work. {fix}.")
     return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array
+
+
+def is_half(value: Any) -> bool:
+    return getattr(value, "dtype", None) in (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+
+
+def widened(value: Any, name: str) -> Array:
+    """`as_real`, which also takes half precision, to float32."""
+    return as_real(value.astype(jnp.float32) if is_half(value) else value, name)

@@ -1,5 +1,7 @@
 """Orthogonal factors and Lyapunov solves, with derivatives that are right at repeated values."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,32 +9,61 @@ from jax import Array
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, solve_lower, sym, unfused
 from jaxopt_rbo.linalg.frechet import Spectrum
+from jaxopt_rbo.linalg.meshes import may_be_sharded
 
 _FEW_ROWS, _FEW_MATRICES = 4, 32
 _SMALL_WORK = 50_000
 
 
+@jax.custom_jvp
 def qr(a: Array) -> tuple[Array, Array]:
-    """The QR factorisation whose R has a positive diagonal, so that it is continuous in a."""
+    """The QR factorisation of a tall matrix, with a positive diagonal so that it is continuous."""
     q, r = jnp.linalg.qr(a)
     flipped = jnp.diagonal(r, axis1=-2, axis2=-1) < 0
     return jnp.where(flipped[..., None, :], -q, q), jnp.where(flipped[..., None], -r, r)
 
 
-def q_factor(a: Array) -> Array:
-    """The Q of `qr`, by the quickest method that keeps it orthonormal to rounding."""
+@qr.defjvp
+def _qr_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    """JAX's own rule multiplies at the default precision."""
+    q, r = qr(*primals)
+    scaled = solve_lower(r.mT, tangents[0].mT).mT
+    inside = matmul(q.mT, scaled)
+    below = jnp.tril(inside, -1)
+    upper = inside - below + below.mT
+    return (q, r), (scaled - matmul(q, upper), matmul(upper, r))
+
+
+def q_factor(a: Array, full_rank: bool = False) -> Array:
+    """The Q of `qr`, by the quickest method that keeps it orthonormal to rounding.
+
+    If the columns are known to be independent, rows that are sharded stay so.
+    """
     rows, columns = a.shape[-2:]
     if rows <= _FEW_ROWS and a.size > _FEW_MATRICES * rows * columns:
         return _gram_schmidt(a)
-    if rows * columns**2 < _SMALL_WORK:
+    by_gram = full_rank and may_be_sharded()
+    if rows * columns**2 < _SMALL_WORK and not by_gram:
         return qr(a)[0]
     # A Cholesky factor squares the condition number, so it serves only after a short step.
-    a = unfused(a)
+    q, condition = _cholesky_q(a := unfused(a))
+    return when(~jnp.all(condition <= 8), lambda _: _repeated_q(a) if by_gram else qr(a)[0], q)
+
+
+def _cholesky_q(a: Array, shift: Array | None = None) -> tuple[Array, Array]:
+    """Q from the Gram matrix, whose diagonal grows by this share; and that matrix's condition."""
     gram = unfused(matmul(a.mT, a))
+    gram = gram if shift is None else gram * (1 + shift * eye_like(gram))
     inverse = solve_lower(jnp.linalg.cholesky(gram), eye_like(gram))
     condition = jnp.max(jnp.abs(gram).sum(-1), -1) * jnp.max(jnp.square(inverse).sum(-2), -1)
-    q = unfused(matmul(a, inverse.mT))
-    return when(~jnp.all(condition <= 8), lambda _: qr(a)[0], q)
+    return unfused(matmul(a, inverse.mT)), condition
+
+
+def _repeated_q(a: Array) -> Array:
+    """Shifted Cholesky QR (Fukaya et al., 2020). Each round takes the condition most of the way."""
+    shift = 8 * a.shape[-1] * float(jnp.finfo(a.dtype).eps)
+    shifts = jnp.asarray([shift] * 4 + [0, 0], a.dtype)
+    return jax.lax.scan(lambda a, shift: (_cholesky_q(a, shift)[0], None), a, shifts)[0]
 
 
 def _gram_schmidt(a: Array) -> Array:

@@ -1,6 +1,5 @@
 """A user's random key, checked."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -22,7 +21,6 @@ def as_key(key: Any, *, required: bool = False) -> Array:
     return key if is_typed else jax.random.wrap_key_data(jnp.asarray(key))
 
 
-@functools.cache
 def _fixed_key() -> Array:
     with jax.ensure_compile_time_eval():
         return jax.random.key(0)

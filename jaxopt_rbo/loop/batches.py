@@ -1,6 +1,7 @@
 """Where each step's minibatch comes from."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,8 +13,10 @@ from jaxtyping import PyTree
 from jaxopt_rbo._jaxprs.equations import footprint
 from jaxopt_rbo.linalg.dense import scramble
 from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.loop.inputs import as_data
 from jaxopt_rbo.loop.tracing import check_signature
 from jaxopt_rbo.manifolds.layout import is_number_list
+from jaxopt_rbo.programs.traced import Traced
 
 _BYTES_AT_ONCE = 2**26
 
@@ -34,6 +37,13 @@ class Stacked(eqx.Module):
             index = _shuffled(index, self.count, jax.random.fold_in(self.key, epoch))
         return jax.tree.map(lambda array: array[index], self.arrays)
 
+    def traced(self) -> "Stacked":
+        return self
+
+    def example(self) -> PyTree:
+        """The shapes and dtypes of a batch."""
+        return jax.eval_shape(_first, self.arrays)
+
     def draw(self, seed: Array) -> PyTree:
         """A batch at random, independently for each seed."""
         index = scramble(seed ^ seed_of(self.key)) % jnp.uint32(self.count)
@@ -44,7 +54,7 @@ class Stacked(eqx.Module):
 
         Unless all of them together take little memory, it and its derivatives hold one at a time.
         """
-        traced = jax.make_jaxpr(fn)(jax.tree.map(lambda array: array[0], self.arrays))
+        traced = jax.make_jaxpr(fn)(_first(self.arrays))
         if self.count * footprint(traced.jaxpr) <= _BYTES_AT_ONCE:
             rows = jax.vmap(fn)(self.arrays)
         else:
@@ -58,17 +68,26 @@ class Sampled(eqx.Module):
     sample: Callable[[Array], PyTree]
     key: Array
 
-    def at(self, step: Array) -> PyTree:
+    def traced(self) -> "Sampled":
+        """These batches, with a trace in place of the user's function."""
         check_signature(self.sample, "batches", ("key",), 0)
-        traced, batch = jax.make_jaxpr(self.sample, return_shape=True)(self.key)
-        jaxpr = traced.jaxpr
-        if not any(leaf.size for leaf in jax.tree.leaves(batch)):
+        traced = Traced.of(self.sample, (self.key,))
+        jaxpr: Any = traced.code.jaxpr
+        if not any(var.aval.size for var in jaxpr.outvars):
             raise ValueError("batches returns an empty batch. Draw at least one row.")
         read = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
-        if not any(var is jaxpr.invars[0] for var in read):
+        if not any(var is jaxpr.invars[-1] for var in read):
             raise TypeError(
-                "batches ignores its key. It is traced once, so it must draw with jax.random."
+                "batches ignores its key. It is traced, so it must draw with jax.random."
             )
+        return Sampled(traced, self.key)
+
+    def example(self) -> PyTree:
+        """The shapes and dtypes of a batch."""
+        assert isinstance(self.sample, Traced)
+        return self.sample.code.forms()
+
+    def at(self, step: Array) -> PyTree:
         return self.sample(jax.random.fold_in(self.key, step))
 
     def draw(self, seed: Array) -> PyTree:
@@ -76,6 +95,10 @@ class Sampled(eqx.Module):
 
 
 Batches = Stacked | Sampled
+
+
+def _first(arrays: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array[0], arrays)
 
 
 def averageable(tree: PyTree) -> PyTree:
@@ -118,7 +141,7 @@ def _as_array(leaf: object) -> Array:
             f"batches must be stacked arrays or a function of a key, got a {type(leaf).__name__}. "
             "To read from an iterator, step rbo.riemannian(...) in a loop of your own."
         )
-    return jnp.asarray(leaf)
+    return jnp.asarray(as_data(leaf, "batches"))
 
 
 def _shuffled(index: Array, count: int, key: Array) -> Array:

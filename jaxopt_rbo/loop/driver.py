@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxopt_rbo.linalg.branching import cond, scan, while_loop
 from jaxopt_rbo.loop.progress import announce
 from jaxopt_rbo.loop.solution import History, Report
 
@@ -63,11 +64,11 @@ def run(
             return state.report.running & (moves is None or state.report.steps < moves)
 
         def stretch(state: State) -> State:
-            return jax.lax.while_loop(unfinished, step, state)
+            return while_loop(unfinished, step, state)
 
         if review is None:
             return stretch(state)
-        return jax.lax.while_loop(unfinished, lambda state: review(stretch(state)), state)
+        return while_loop(unfinished, lambda state: review(stretch(state)), state)
 
     def record(state: State, moves: Array) -> tuple[State, History]:
         state = advance(state, moves)
@@ -77,7 +78,7 @@ def run(
         state, history = advance(state, moves), None
     else:
         # The extra round never reaches its move, so it runs until there is a final status.
-        state, rows = jax.lax.scan(record, state, jnp.arange(history_steps + 2, dtype=jnp.int32))
+        state, rows = scan(record, state, jnp.arange(history_steps + 2, dtype=jnp.int32))
         history = jax.tree.map(lambda column: column[:-1], rows)
     if bar is not None:
         announce(None, state.report, bar)
@@ -95,14 +96,14 @@ def unroll(
 
     @jax.checkpoint
     def record(state: State, _: None) -> tuple[State, History | None]:
-        state = jax.lax.cond(state.report.running, step, lambda state: state, state)
+        state = cond(state.report.running, step, lambda state: state, state)
         return state, _row(state.report) if history else None
 
     @jax.checkpoint
     def stretch(state: State, _: None) -> tuple[State, History | None]:
-        return jax.lax.scan(record, state, length=length)
+        return scan(record, state, length=length)
 
-    state, rows = jax.lax.scan(stretch, state, length=steps // length + 1)
+    state, rows = scan(stretch, state, length=steps // length + 1)
     return state, jax.tree.map(lambda column: jnp.concatenate(column)[: steps + 1], rows)
 
 

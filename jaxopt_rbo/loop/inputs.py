@@ -1,6 +1,5 @@
 """Checks and conversions for what users pass to a run."""
 
-import functools
 import operator
 import reprlib
 from typing import Any
@@ -23,28 +22,37 @@ MAX_COUNT = 2**30
 def as_args(args: PyTree) -> tuple[Any, ...]:
     """The objective's extra arguments as a tuple.
 
-    Floats and lists of numbers become arrays, so that new values reuse the compiled program.
-    Integers, strings and Equinox modules' settings stay as they are, for use as shapes and flags.
+    Floats and lists of numbers become arrays. Integers, strings, other objects and Equinox modules'
+    settings stay as they are, for use as shapes and flags.
     """
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, float) or is_number_list(leaf):
-            return jnp.asarray(leaf)
-        # Compiled programs are looked up by hash, which must follow the value.
-        if type(leaf).__hash__ in (None, object.__hash__) and not (
-            eqx.is_array(leaf) or callable(leaf)
-        ):
-            raise TypeError(
-                f"args holds a {type(leaf).__name__}, whose changes a compiled solve would miss. "
-                "Pass arrays, or a dict, NamedTuple, frozen dataclass or Equinox module."
-            )
-        return leaf
+        if isinstance(leaf, eqx.Module):
+            return jax.tree.map(lambda a: as_data(a, "args"), leaf)
+        return jnp.asarray(leaf) if isinstance(leaf, float) else as_data(leaf, "args")
 
     def is_leaf(node: Any) -> bool:
         return isinstance(node, eqx.Module) or is_number_list(node)
 
     items = args if type(args) in (tuple, list) else (args,)
     return tuple(jax.tree.map(convert, item, is_leaf=is_leaf) for item in items)
+
+
+def as_data(leaf: Any, name: str) -> Any:
+    """A NumPy array or a list of numbers in JAX's dtype, and anything else as it is."""
+    if not (isinstance(leaf, np.ndarray | np.generic) or is_number_list(leaf)):
+        return leaf
+    given = np.asarray(leaf)
+    if given.dtype.kind in "OSUmM":
+        raise TypeError(f"{name} holds an array of dtype {given.dtype}. Convert it to numbers.")
+    # JAX's own conversion is cached by identity, and would miss a change made in place.
+    array = given.astype(jax.dtypes.canonicalize_dtype(given.dtype), copy=False)
+    if given.dtype.kind in "iu" and array is not given and (wrong := given[array != given]).size:
+        raise OverflowError(
+            f"{name} holds the integer {wrong[0]}, which overflows {array.dtype}. Subtract an "
+            'offset from it, or call jax.config.update("jax_enable_x64", True).'
+        )
+    return array
 
 
 def as_params(params: PyTree, name: str) -> PyTree:
@@ -94,9 +102,8 @@ def as_count(value: Any, name: str, *, least: int = 0) -> Array:
     return _constant(count, np.dtype(np.int32))
 
 
-@functools.lru_cache(maxsize=256)
 def _constant(value: float, dtype: np.dtype) -> Array:
-    """Cached, since moving a scalar to the device takes as long as a small solve."""
+    """A new array each time, since a user may donate the solver that holds it."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.asarray(value, dtype))
 

@@ -95,7 +95,7 @@ class SolverState(NamedTuple):
 
     Attributes:
         steps: the updates made.
-        value: the solver's latest estimate of the objective.
+        value: the solver's latest estimate of the objective; infinite before any update.
         grad_norm: the same for the norm of its gradient.
         status: the `Status` of the last update: RUNNING unless it converged or met a fault.
         counts: the oracle calls made.
@@ -111,7 +111,7 @@ class SolverState(NamedTuple):
 
     @classmethod
     def start(cls, counts: AnyCounts, memory: PyTree, dtype: DTypeLike) -> Self:
-        unknown = jnp.full((), jnp.nan, dtype)
+        unknown = jnp.full((), jnp.inf, dtype)  # A NaN would stop `jax_debug_nans`.
         return cls(jnp.int32(0), unknown, unknown, jnp.int32(Status.RUNNING), counts, memory)
 
     def after(self, report: Report, memory: PyTree) -> "SolverState":
@@ -139,7 +139,7 @@ class Solution(eqx.Module):
         x: the last good point, in the structure of the start.
         y: the lower solution at that x. It and the two residuals are None for `minimize`.
         value: the objective there.
-        grad_norm: the norm of its Riemannian gradient; NaN for `search`.
+        grad_norm: the norm of its Riemannian gradient; infinite for `search`, which has none.
         lower_grad_norm: the norm of the lower objective's gradient in y.
         linear_residual: the norm of the residual of the linear system behind the hypergradient.
         steps: the outer steps taken.

@@ -1,6 +1,7 @@
 """The contract that every manifold fulfils."""
 
 import abc
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,10 +14,14 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import as_real, beside, dot, safe_sqrt
+from jaxopt_rbo.linalg.dense import beside, dot, is_half, safe_sqrt, widened
 from jaxopt_rbo.linalg.keys import as_key
 
 Shape = tuple[int, ...]
+
+ROUGH_TOLERANCE = 2**-5
+"""Four times what bfloat16 can do to a product of two entries."""
+_ROUGH = jax.make_user_context(False)
 
 
 class Frame(eqx.Module):
@@ -120,6 +125,13 @@ class Manifold(eqx.Module):
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
         """A random array of points."""
 
+    def nearest(self, x: Array) -> Array:
+        """The point of the manifold nearest to any array, in float32 or float64.
+
+        Where the nearest would lie on an edge that the manifold lacks, it is just inside.
+        """
+        raise self._no_formula("the nearest point", "Define its method nearest.")
+
     def check_shape(self, shape: Shape, name: str) -> None:
         """Raise if an array of this shape cannot hold points."""
         if len(shape) < self.ndim:
@@ -133,7 +145,10 @@ class Manifold(eqx.Module):
         if is_false(jnp.all(jnp.isfinite(point))):
             raise ValueError(f"{name} holds NaN or infinity.")
         if is_false(jnp.all(self.contains(point))):
-            raise ValueError(f"{name} is not on {type(self).__name__}: {self.requirement}.")
+            kind, advice = type(self).__name__, ""
+            if type(self).nearest is not Manifold.nearest:
+                advice = " The manifold's method nearest(x) gives the nearest point that is."
+            raise ValueError(f"{name} is not on {kind}: {self.requirement}.{advice}")
 
     def inner(self, x: Array, u: Array, v: Array) -> Array:
         """The metric at x."""
@@ -196,7 +211,19 @@ class Manifold(eqx.Module):
 
 def membership_tolerance(x: Array) -> float:
     """How far off a point may be. Points made in float32 pass in float64 too."""
+    if _ROUGH.value:
+        return ROUGH_TOLERANCE
     return 1e-5 if x.dtype == jnp.float64 else 1e-4
+
+
+def roughly(wanted: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """In this block, `contains` allows for the rounding of half precision."""
+    return _ROUGH(wanted or _ROUGH.value)
+
+
+def just_above_zero(size: Array) -> Array:
+    """A positive number that is negligible beside this size, or beside 1 if that is zero."""
+    return jnp.finfo(size.dtype).eps * jnp.where(size > 0, size, 1)
 
 
 def is_false(condition: Array) -> bool:
@@ -237,18 +264,24 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
         self = arguments.pop(next(iter(arguments)))
         if "key" in arguments:
             arguments["key"] = as_key(arguments["key"], required=True)
+        if (dtype := arguments.get("dtype")) is not None and is_half(np.empty(0, dtype)):
+            return method(self, **(arguments | {"dtype": jnp.float32})).astype(dtype)
         if "x" not in arguments:
             return method(self, **arguments)
-        arrays = {n: as_real(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
+        is_rough = is_half(arguments["x"])
+        arrays = {n: widened(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
         for name, array in arrays.items():
             self.check_shape(array.shape, name)
         _check_broadcast(arrays)
         dtype, deepest = jnp.result_type(*arrays.values()), max(arrays.values(), key=jnp.ndim)
         # Outside a trace, one program is much faster than its operations one by one.
         is_traced = any(isinstance(a, jax.core.Tracer) for a in arrays.values())
-        call = method if is_traced else _compiled(method)
+        # A user's own method may read a global, which a compiled one would not read again.
+        is_own = type(self).__module__.startswith("jaxopt_rbo.")
+        call = _compiled(method) if is_own and not is_traced else method
         arguments |= {name: beside(a, deepest).astype(dtype) for name, a in arrays.items()}
-        return call(self, **arguments)
+        with roughly(is_rough):
+            return call(self, **arguments)
 
     return converted
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rbo.linalg.dense import unfused
+from jaxopt_rbo.linalg.meshes import varied
 from jaxopt_rbo.manifolds.base import Frame, Manifold
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.packing import Leaves, Packing
@@ -141,5 +142,5 @@ class Chart(eqx.Module):
         return functools.reduce(operator.and_, (frame.is_sound() for frame in self.frames))
 
     def _split(self, m: Array) -> list[tuple[Frame, Array]]:
-        pairs = zip(self.frames, self.packing.from_vector(m), strict=True)
+        pairs = zip(self.frames, self.packing.from_vector(varied(m)), strict=True)
         return [(frame, part.astype(frame.point.dtype)) for frame, part in pairs]

@@ -8,6 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, sym
+from jaxopt_rbo.linalg.roots import find_root
+from jaxopt_rbo.linalg.spectral import clip_eigenvalues
 from jaxopt_rbo.manifolds.base import Manifold, Shape, membership_tolerance
 from jaxopt_rbo.manifolds.euclidean import Euclidean
 from jaxopt_rbo.manifolds.isometric import IsometricManifold
@@ -42,6 +44,20 @@ class Correlation(IsometricManifold):
 
     def contains(self, x: Array) -> Array:
         return SPD().contains(x) & jnp.all(jnp.abs(diagonal(x) - 1) <= membership_tolerance(x), -1)
+
+    def nearest(self, x: Array) -> Array:
+        # By duality it is the definite part of x plus some diagonal (Qi and Sun, 2006).
+        def definite(shift: Array) -> Array:
+            return clip_eigenvalues(sym(x) + eye_like(x) * shift[..., None], 0)
+
+        def excess(shift: Array) -> Array:
+            return diagonal(definite(shift)) - 1
+
+        inside = SPD().nearest(
+            definite(find_root(excess, 1 - diagonal(x), 1 + jnp.abs(x).sum(-1).max(-1)))
+        )
+        roots = jnp.sqrt(diagonal(inside))
+        return _off_diagonal(inside / roots[..., None] / roots[..., None, :]) + eye_like(x)
 
     def project(self, x: Array, u: Array) -> Array:
         return _off_diagonal(u)

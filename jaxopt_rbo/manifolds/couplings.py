@@ -9,7 +9,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.linalg.marginals import Marginals, balance
-from jaxopt_rbo.manifolds.base import Manifold, Shape, is_false, membership_tolerance
+from jaxopt_rbo.linalg.roots import find_root
+from jaxopt_rbo.manifolds.base import (
+    Manifold,
+    Shape,
+    is_false,
+    just_above_zero,
+    membership_tolerance,
+)
 from jaxopt_rbo.manifolds.simplex import FisherFrame
 
 
@@ -58,6 +65,23 @@ class Couplings(Manifold):
         rows, columns = self._sums(x)
         errors = jnp.concatenate([x.sum(-1) / rows, x.sum(-2) / columns], -1) - 1
         return jnp.all(x > 0, (-2, -1)) & jnp.all(jnp.abs(errors) <= membership_tolerance(x), -1)
+
+    def nearest(self, x: Array) -> Array:
+        # By duality it is the positive part of x plus a number for each row and for each column.
+        (rows, columns), (n, m) = self._sums(x), x.shape[-2:]
+
+        def positive(shifts: Array) -> Array:
+            return jnp.maximum(x + shifts[..., :n, None] / m + shifts[..., None, n:] / n, 0)
+
+        def excess(shifts: Array) -> Array:
+            sums = positive(shifts).sum(-1) - rows, positive(shifts).sum(-2) - columns
+            return jnp.concatenate(sums, -1) / 2
+
+        sums = jnp.concatenate([rows, columns], -1)
+        size = sums.max(-1) + jnp.abs(x).max((-2, -1))
+        edge = positive(find_root(excess, jnp.zeros_like(sums), size))
+        floor = just_above_zero(jnp.minimum(rows[..., None], columns[..., None, :]))
+        return balance(jnp.where(edge > 0, edge, floor), rows, columns)
 
     def project(self, x: Array, u: Array) -> Array:
         return Marginals.of(x).remove(u)

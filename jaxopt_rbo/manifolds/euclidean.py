@@ -27,6 +27,9 @@ class Euclidean(EmbeddedManifold):
     def contains(self, x: Array) -> Array:
         return self._sum(~jnp.isfinite(x)) == 0
 
+    def nearest(self, x: Array) -> Array:
+        return x
+
     def project(self, x: Array, u: Array) -> Array:
         return u
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import matmul, solve_lower
 from jaxopt_rbo.linalg.factorisations import q_factor, qr
-from jaxopt_rbo.manifolds.base import Frame, Manifold, Shape, membership_tolerance
+from jaxopt_rbo.manifolds.base import Frame, Manifold, Shape, just_above_zero, membership_tolerance
 
 
 class FixedRank(Manifold):
@@ -27,7 +27,7 @@ class FixedRank(Manifold):
     rank: int = eqx.field(static=True, converter=operator.index)
 
     ndim = 2
-    requirement = "it must have exactly the given rank (truncate its SVD)"
+    requirement = "it must have exactly the given rank"
 
     def check_shape(self, shape: Shape, name: str) -> None:
         super().check_shape(shape, name)
@@ -47,6 +47,11 @@ class FixedRank(Manifold):
         rest = (x - matmul(frame.left, frame.core, frame.right.mT)) / values[..., :1, None]
         full = values[..., -1] > 10 * jnp.finfo(x.dtype).eps * values[..., 0]
         return full & (jnp.sqrt(self._sum(rest**2)) <= membership_tolerance(x))
+
+    def nearest(self, x: Array) -> Array:
+        left, values, right = jnp.linalg.svd(x, full_matrices=False)
+        kept = jnp.maximum(values, 100 * just_above_zero(values[..., :1]))[..., None, : self.rank]
+        return matmul(left[..., : self.rank] * kept, right[..., : self.rank, :])
 
     def project(self, x: Array, u: Array) -> Array:
         return self.frame(x).project(u)

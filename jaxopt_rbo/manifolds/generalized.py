@@ -25,7 +25,7 @@ class GeneralizedStiefel(IsometricManifold):
     factor: Array
 
     ndim = 2
-    requirement = "x.T @ metric @ x must be the identity (multiply x by its inverse square root)"
+    requirement = "x.T @ metric @ x must be the identity"
 
     def __init__(self, metric: ArrayLike) -> None:
         with jax.ensure_compile_time_eval():
@@ -41,8 +41,13 @@ class GeneralizedStiefel(IsometricManifold):
 
     def check_shape(self, shape: Shape, name: str) -> None:
         self.model.check_shape(shape, name)
+        if shape[-2] < shape[-1]:
+            raise ValueError(f"{name} has shape {shape}, which is too wide. Transpose it.")
         if shape[-2] != self.factor.shape[-1]:
             raise ValueError(f"{name} has shape {shape}, but the metric is {self.factor.shape}.")
+
+    def nearest(self, x: Array) -> Array:
+        return self.from_model(self.model.nearest(self.to_model(x)))
 
     def to_model(self, point: Array) -> Array:
         return matmul(self.factor.astype(point.dtype).mT, point)

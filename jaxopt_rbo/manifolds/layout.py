@@ -1,6 +1,7 @@
 """Which leaves of a pytree are variables, and which manifold each is on."""
 
 import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jaxtyping import PyTree
 
@@ -60,6 +62,12 @@ class ManifoldTree(eqx.Module):
     manifold: PyTree = None
 
 
+class Assigned(eqx.Module):
+    """A manifold for each variable of a point, in order."""
+
+    manifolds: tuple[Manifold, ...]
+
+
 class Layout(eqx.Module):
     """A pytree of points taken apart: its variables as a list of packs.
 
@@ -78,32 +86,26 @@ class Layout(eqx.Module):
     def of(cls, point: PyTree, manifold: PyTree, name: str, packed: bool = False) -> "Layout":
         """Match a manifold, a pytree prefix of manifolds or a path rule to the point's leaves."""
         variables, constants = eqx.partition(point, eqx.is_inexact_array)
-        leaves, structure = jax.tree.flatten_with_path(variables)
-        if not sum(leaf.size for _, leaf in leaves):
+        arrays, structure = jax.tree.flatten(variables)
+        if not sum(leaf.size for leaf in arrays):
             raise ValueError(f"{name} holds no numbers to optimise: got {point!r}.")
-        paths = [_names(path) for path, _ in leaves]
-        manifold = _unwrapped(manifold)
-        if (
-            callable(manifold)
-            and jax.tree_util.all_leaves([manifold])
-            and not isinstance(manifold, type)
-        ):
-            given = {p: _ask(manifold, p, a) for p, (_, a) in zip(paths, leaves, strict=True)}
+        paths = paths_of(variables)
+        if isinstance(manifold, Assigned):
+            manifolds = manifold.manifolds
         else:
-            given = dict(_named_in(manifold, point, (), name))
-        declared = dict(_declared_in(point, ()))
-        manifolds = tuple(
-            _lookup(given, path) or _lookup(declared, path) or Euclidean() for path in paths
-        )
+            given = _given(_unwrapped(manifold), point, dict(zip(paths, arrays, strict=True)), name)
+            declared = dict(_declared_in(point, ()))
+            manifolds = tuple(
+                _lookup(given, path) or _lookup(declared, path) or Euclidean() for path in paths
+            )
         labels = tuple(_label(name, path) for path in paths)
-        for chosen, label, (_, leaf) in zip(manifolds, labels, leaves, strict=True):
+        for chosen, label, leaf in zip(manifolds, labels, arrays, strict=True):
             if not isinstance(chosen, Manifold):
                 raise TypeError(
                     f"The manifold of {label} must be an instance, such as rbo.Stiefel(), or None; "
                     f"got {chosen!r}."
                 )
             chosen.check_shape(leaf.shape, label)
-        arrays = [leaf for _, leaf in leaves]
         packing = Packing.of(manifolds, arrays) if packed else Packing.apart(arrays)
         return cls(manifolds, constants, labels, structure, packing)
 
@@ -159,6 +161,26 @@ def _is_numeric(leaf: Any) -> bool:
     return is_numeric_array or _is_number(leaf) or is_number_list(leaf)
 
 
+def paths_of(tree: PyTree) -> list[Path]:
+    """The path of each leaf. Flax's boxes are no part of it, since they come and go."""
+    return [_names(path) for path, _ in jax.tree.leaves_with_path(_unboxed(tree))]
+
+
+def _unboxed(tree: PyTree) -> PyTree:
+    def content(node: Any) -> PyTree:
+        return _unboxed(*_children(node).values()) if _is_box(node) else node
+
+    return jax.tree.map(content, tree, is_leaf=_is_box)
+
+
+def _is_box(node: Any) -> bool:
+    """Flax wraps a weight with its metadata, as an `nnx.Param` or an `nn.Partitioned`."""
+    return any(
+        kind.__name__ in ("Variable", "AxisMetadata") and kind.__module__.startswith("flax.")
+        for kind in type(node).__mro__
+    )
+
+
 def _names(path: Sequence[Any]) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
@@ -169,6 +191,29 @@ def _label(name: str, path: Path) -> str:
 
 def _unwrapped(spec: PyTree) -> PyTree:
     return _unwrapped(spec.manifold) if isinstance(spec, ManifoldTree) else spec
+
+
+def _given(spec: PyTree, point: PyTree, leaves: dict[Path, Array], name: str) -> dict[Path, Any]:
+    """The manifolds that a rule or a pytree prefix names."""
+    if not (callable(spec) and jax.tree_util.all_leaves([spec]) and not isinstance(spec, type)):
+        return dict(_named_in(_unboxed(spec), _unboxed(point), (), name))
+    given = {path: _ask(spec, path, leaf) for path, leaf in leaves.items()}
+    if all(chosen is None for chosen in given.values()) and not _is_partial(point):
+        paths = textwrap.shorten(", ".join(repr(".".join(path)) for path in leaves), 300)
+        raise ValueError(
+            f"The manifold rule matches no leaf of {name}, whose paths are {paths}. If all are "
+            "meant to be flat, let it return rbo.Euclidean()."
+        )
+    return given
+
+
+def _is_partial(point: PyTree) -> bool:
+    """Whether `optax.partition` or `optax.masked` has taken leaves out, which a rule may match."""
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    return any(map(is_masked, jax.tree.leaves(point, is_leaf=is_masked)))
 
 
 def _ask(rule: Callable[[str, Array], Any], path: Path, leaf: Array) -> Any:

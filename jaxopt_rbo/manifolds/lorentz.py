@@ -11,6 +11,7 @@ from jaxopt_rbo.linalg.dense import row_dot
 from jaxopt_rbo.manifolds.angles import arcsinh_ratio, cosh, sinh_ratio
 from jaxopt_rbo.manifolds.base import Frame, Shape, membership_tolerance
 from jaxopt_rbo.manifolds.hyperbolic import Hyperbolic
+from jaxopt_rbo.manifolds.sphere import Sphere
 
 
 class Lorentz(Hyperbolic):
@@ -31,6 +32,20 @@ class Lorentz(Hyperbolic):
     def contains(self, x: Array) -> Array:
         time = self.frame(x).lift(x[..., 1:])[..., 0]
         return jnp.abs(x[..., 0] / time - 1) <= membership_tolerance(x)
+
+    def nearest(self, x: Array) -> Array:
+        # It lies on the meridian through x, at the one radius where the distance stops falling.
+        frame, time, space = self.frame(x), x[..., :1], x[..., 1:]
+        heading = Sphere().nearest(space)
+        reach = row_dot(space, heading)
+
+        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            rises = middle * (2 - time / jnp.hypot(frame.radius, middle)) > reach
+            return jnp.where(rises, ends[0], middle), jnp.where(rises, middle, ends[1])
+
+        ends = jnp.zeros_like(reach), reach + jnp.abs(time)
+        return frame.lift(heading * jax.lax.fori_loop(0, 60, halve, ends)[0])
 
     def project(self, x: Array, u: Array) -> Array:
         return u + self._c(x) * _minkowski(x, u) * x

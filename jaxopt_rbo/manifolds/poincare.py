@@ -30,6 +30,9 @@ class PoincareBall(Hyperbolic, EmbeddedManifold):
     def contains(self, x: Array) -> Array:
         return self._room(x)[..., 0] > 0
 
+    def nearest(self, x: Array) -> Array:
+        return x * _pull_inside(self._c(x) * row_dot(x, x))
+
     def scale(self, x: Array) -> Array:
         return self._room(x) / 2
 

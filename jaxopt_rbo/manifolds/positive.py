@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.manifolds.base import Shape
+from jaxopt_rbo.manifolds.base import Shape, just_above_zero
 from jaxopt_rbo.manifolds.euclidean import Euclidean
 
 
@@ -21,6 +21,9 @@ class Positive(Euclidean):
 
     def contains(self, x: Array) -> Array:
         return self._sum(~((x > 0) & jnp.isfinite(x))) == 0
+
+    def nearest(self, x: Array) -> Array:
+        return jnp.where(x > 0, x, just_above_zero(jnp.abs(x).max(initial=0)))
 
     def scale(self, x: Array) -> Array:
         return x

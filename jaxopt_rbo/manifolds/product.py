@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.linalg.dense import safe_sqrt
+from jaxopt_rbo.linalg.dense import is_half, safe_sqrt, widened
 from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.manifolds.base import roughly
 from jaxopt_rbo.manifolds.layout import Layout, ManifoldTree, as_point, variables_of
 
 
@@ -22,12 +23,18 @@ class Product(ManifoldTree):
 
     def manifolds(self, x: PyTree) -> PyTree:
         """The manifold of each variable of x, in the structure of x."""
-        layout = Layout.of(as_point(x, "x"), self.manifold, "x")
+        layout = Layout.of(as_point(_widened(x), "x"), self.manifold, "x")
         return jax.tree.unflatten(layout.structure, layout.manifolds)
 
     def contains(self, x: PyTree) -> Array:
-        x = as_point(x, "x")
-        return Layout.of(x, self.manifold, "x").contains(variables_of(x))
+        x, is_rough = as_point(_widened(x), "x"), any(map(is_half, jax.tree.leaves(x)))
+        with roughly(is_rough):
+            return Layout.of(x, self.manifold, "x").contains(variables_of(x))
+
+    def nearest(self, x: PyTree) -> PyTree:
+        """x with each variable at the nearest point of its manifold."""
+        layout, points = self._map("nearest", _widened(x))
+        return layout.rebuild(points)
 
     def inner(self, x: PyTree, u: PyTree, v: PyTree) -> Array:
         return _total(self._map("inner", x, u, v)[1])
@@ -73,6 +80,10 @@ class Product(ManifoldTree):
             raise ValueError(f"Each argument of {method} must have the structure of x.")
         rows = zip(layout.manifolds, *columns, strict=True)
         return layout, [getattr(manifold, method)(*leaves) for manifold, *leaves in rows]
+
+
+def _widened(x: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: widened(leaf, "x") if is_half(leaf) else leaf, x)
 
 
 def _total(parts: Sequence[Array]) -> Array:

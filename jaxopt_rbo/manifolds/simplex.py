@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -30,6 +31,13 @@ class Simplex(Manifold):
 
     def contains(self, x: Array) -> Array:
         return jnp.all(x > 0, -1) & (jnp.abs(self._sum(x) - 1) <= membership_tolerance(x))
+
+    def nearest(self, x: Array) -> Array:
+        project = jnp.vectorize(optax.projections.projection_simplex, signature="(n)->(n)")
+        edge = project(x - x.max(-1, keepdims=True))
+        inside = jnp.where(edge > 0, edge, jnp.finfo(x.dtype).eps / x.shape[-1])
+        inside /= self._sum(inside, keepdims=True)
+        return jnp.where(self.contains(x)[..., None], x / self._sum(x, keepdims=True), inside)
 
     def project(self, x: Array, u: Array) -> Array:
         return u - x * self._sum(u, keepdims=True)

@@ -15,7 +15,7 @@ from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, solve_lower, sym, unfused
 from jaxopt_rbo.linalg.frechet import Spectrum
 from jaxopt_rbo.linalg.scalar_functions import Log, Sqrt
-from jaxopt_rbo.linalg.spectral import expm
+from jaxopt_rbo.linalg.spectral import clip_eigenvalues, expm
 from jaxopt_rbo.manifolds.base import Frame, Manifold, Shape, membership_tolerance
 
 
@@ -23,7 +23,7 @@ class PositiveDefinite(Manifold):
     """The set of symmetric positive-definite matrices, whatever the metric."""
 
     ndim = 2
-    requirement = "it must be symmetric with positive eigenvalues (add a multiple of the identity)"
+    requirement = "it must be symmetric with positive eigenvalues"
 
     def check_shape(self, shape: Shape, name: str) -> None:
         self._check_square(shape, name)
@@ -33,6 +33,13 @@ class PositiveDefinite(Manifold):
         bound = membership_tolerance(x) * scale[..., :, None] * scale[..., None, :]
         definite = _clear_pivots(x, jnp.linalg.cholesky(x))
         return jnp.all((jnp.abs(x - x.mT) <= bound) & definite[..., None], axis=(-2, -1))
+
+    def nearest(self, x: Array) -> Array:
+        x, size = sym(x), jnp.abs(x).sum(-1).max(-1)[..., None, None]
+        size = jax.lax.stop_gradient(jnp.where(size > 0, size, 1))
+        raised = size * clip_eigenvalues(x / size, least_eigenvalue(x))
+        # A matrix that is only badly scaled may have smaller eigenvalues, and stays as it is.
+        return jnp.where(self.contains(x)[..., None, None], x, raised)
 
     def project(self, x: Array, u: Array) -> Array:
         return sym(u)
@@ -113,6 +120,11 @@ class _CholeskyFrame(Frame):
     def is_sound(self) -> Array:
         # The margin covers a different rounding of the pivots in `contains`.
         return jnp.all(_clear_pivots(4 * self.point, self.factor))
+
+
+def least_eigenvalue(x: Array) -> float:
+    """The least, beside 1 for the greatest, that rounding cannot hide in a matrix like this."""
+    return 8 * x.shape[-1] ** 0.5 * float(jnp.finfo(x.dtype).eps)
 
 
 def _clear_pivots(x: Array, factor: Array) -> Array:

@@ -19,13 +19,19 @@ class SpecialOrthogonal(Stiefel):
     the Q factor, and `transport` keeps the skew factor. At a half turn `log` is NaN.
     """
 
-    requirement = "it must be orthogonal with determinant 1 (if that is -1, negate one column)"
+    requirement = "it must be orthogonal with determinant 1"
 
     def check_shape(self, shape: Shape, name: str) -> None:
         self._check_square(shape, name)
 
     def contains(self, x: Array) -> Array:
         return super().contains(x) & (jnp.linalg.det(x) > 0)
+
+    def nearest(self, x: Array) -> Array:
+        # A reflection turns back along the direction that x stretches least.
+        q, weakest = polar(x), jnp.linalg.svd(jax.lax.stop_gradient(x))[2][..., -1:, :]
+        reflects = (jnp.linalg.det(q) < 0)[..., None, None]
+        return jnp.where(reflects, q - 2 * matmul(q, weakest.mT, weakest), q)
 
     def project(self, x: Array, u: Array) -> Array:
         return self.transport(x, x, u)

@@ -21,10 +21,14 @@ class Sphere(EmbeddedManifold):
     """
 
     ndim = 1
-    requirement = "its last axis must have norm 1 (divide by the norm)"
+    requirement = "its last axis must have norm 1"
 
     def contains(self, x: Array) -> Array:
         return jnp.abs(self._sum(x * x) - 1) <= membership_tolerance(x)
+
+    def nearest(self, x: Array) -> Array:
+        largest = jnp.abs(x).max(-1, keepdims=True)
+        return _normalise(jnp.where(largest == 0, 1, divide(x, largest)))
 
     def project(self, x: Array, u: Array) -> Array:
         return u - x * row_dot(x, u)

@@ -1,6 +1,8 @@
-"""Matrices with orthonormal columns."""
+"""Matrices with orthonormal columns or rows."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,43 +10,58 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import eye_like, matmul, sym, unfused
-from jaxopt_rbo.linalg.factorisations import q_factor
+from jaxopt_rbo.linalg.factorisations import polar, q_factor, qr
 from jaxopt_rbo.manifolds.base import Shape, membership_tolerance
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
 
 
+def by_columns(method: Callable[..., Array]) -> Callable[..., Array]:
+    """Extend a method that is written for orthonormal columns to orthonormal rows."""
+
+    @functools.wraps(method)
+    def extended(self: "Stiefel", x: Array, *others: Array, **named: Array) -> Array:
+        if x.shape[-2] >= x.shape[-1]:
+            return method(self, x, *others, **named)
+        others, named = jax.tree.map(jnp.matrix_transpose, (others, named))
+        return method(self, x.mT, *others, **named).mT
+
+    return extended
+
+
 class Stiefel(EmbeddedManifold):
-    """n x p matrices with orthonormal columns, under the embedded metric.
+    """Matrices with orthonormal columns, or if they are wide, rows; under the embedded metric.
 
     The retraction is the Q factor and `transport` projects. `log` and `dist` have no closed form,
     and raise.
     """
 
     ndim = 2
-    requirement = "its columns must be orthonormal (take jnp.linalg.qr(x)[0])"
-
-    def check_shape(self, shape: Shape, name: str) -> None:
-        super().check_shape(shape, name)
-        if shape[-2] < shape[-1]:
-            raise ValueError(
-                f"{name} has shape {shape}, but a point on {type(self).__name__} has at least as "
-                "many rows as columns. Transpose it."
-            )
+    requirement = "its columns must be orthonormal, or its rows if it is wider than it is tall"
 
     def contains(self, x: Array) -> Array:
+        x = x.mT if x.shape[-2] < x.shape[-1] else x
         error = jnp.abs(matmul(x.mT, x) - eye_like(x))
         return jnp.all(error <= membership_tolerance(x), axis=(-2, -1))
 
+    @by_columns
+    def nearest(self, x: Array) -> Array:
+        q, r = qr(x)
+        return matmul(q, polar(r))
+
+    @by_columns
     def project(self, x: Array, u: Array) -> Array:
         u = unfused(u)
         return u - unfused(matmul(x, sym(unfused(matmul(x.mT, u)))))
 
+    @by_columns
     def bend(self, x: Array, u: Array) -> Array:
         return -matmul(x, matmul(u.mT, u)) / 2
 
+    @by_columns
     def retract(self, x: Array, u: Array) -> Array:
-        return q_factor(x + u)
+        return q_factor(x + u, full_rank=True)
 
+    @by_columns
     def exp(self, x: Array, u: Array) -> Array:
         # Edelman, Arias and Smith (1998), section 2.2.2; the Q factor only removes rounding.
         x, u = jnp.broadcast_arrays(x, u)
@@ -55,9 +72,10 @@ class Stiefel(EmbeddedManifold):
         return q_factor(matmul(jnp.concatenate([x, u], -1), flow[..., : x.shape[-1]], unspin))
 
     def dimension(self, shape: Shape) -> int:
-        *batch, n, p = shape
-        return math.prod(batch) * (n * p - p * (p + 1) // 2)
+        p, n = sorted(shape[-2:])
+        return math.prod(shape[:-2]) * (n * p - p * (p + 1) // 2)
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
         self.check_shape(shape, "the point")
-        return q_factor(jax.random.normal(key, shape, dtype))
+        draws = jax.random.normal(key, shape, dtype)
+        return q_factor(draws.mT).mT if shape[-2] < shape[-1] else q_factor(draws)

@@ -1,6 +1,5 @@
 """Variational inference by natural gradients, with a Gaussian or a mixture."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,10 +16,11 @@ from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.dense import norm, row_dot
 from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
 from jaxopt_rbo.loop import driver
-from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, Solution
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.euclidean import is_curved
+from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
 from jaxopt_rbo.natural.gaussian import Gaussian, log_density
 from jaxopt_rbo.natural.groups.base import Factor
@@ -245,19 +245,24 @@ class _Fit:
         )
 
 
-@eqx.filter_jit
 def run_inference(
-    fn: Callable[..., Any],
-    x0: PyTree,
-    args: tuple[Any, ...],
-    batches: Batches | None,
-    settings: Settings,
-    history_steps: int | None,
+    goal: Goal, x0: PyTree, args: tuple[Any, ...], settings: Settings, history_steps: int | None
 ) -> Solution:
-    objective = Objective(fn, x0, None, args, batches=batches, name="log_density")
-    for manifold, label in zip(objective.layout.manifolds, objective.layout.labels, strict=True):
+    layout = Layout.of(x0, None, "x0")
+    for manifold, label in zip(layout.manifolds, layout.labels, strict=True):
         if is_curved(manifold):
             raise ValueError(f"{label} is on {type(manifold).__name__}, where no Gaussian lives.")
+    solution = run_program(_infer, [goal], [Start(x0, None, "x0")], args, settings, history_steps)
+    q = solution.distribution
+    if isinstance(q, Mixture):
+        q = Mixture(q.stacked, with_constants(q.like, x0))
+    else:
+        q = Gaussian(with_constants(q.mean, x0), q.factor)
+    return solution.replace(x=with_constants(solution.x, x0), distribution=q)
+
+
+def _infer(statement: Statement, settings: Settings, history_steps: int | None) -> Solution:
+    objective, (x0,) = Objective(statement), statement.points
 
     def run() -> Solution:
         fit = _Fit(objective, x0, settings)

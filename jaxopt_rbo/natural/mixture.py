@@ -10,7 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.branching import scan
 from jaxopt_rbo.linalg.dense import beside
+from jaxopt_rbo.linalg.meshes import varied, varying_along, varying_axes
 from jaxopt_rbo.loop.inputs import as_draws
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.natural.gaussian import Gaussian, log_density, require_one
@@ -94,6 +96,8 @@ class Mixture(eqx.Module):
         key, lead = as_draws(key, n)
         stacked, count = self._one, math.prod(lead)
         for_choice, for_noise = jax.random.split(key)
+        with varying_along(varying_axes(stacked)):
+            for_choice, for_noise = varied((for_choice, for_noise))
         chosen = jax.random.categorical(for_choice, stacked.log_weights, shape=(count, 1))
         noise = jax.random.normal(for_noise, (count, stacked.means.shape[-1]), stacked.means.dtype)
 
@@ -101,9 +105,7 @@ class Mixture(eqx.Module):
             index, mean, factor = one
             return jnp.where(chosen == index, factor.colour(mean, noise), points), None
 
-        points, _ = jax.lax.scan(
-            fill, noise, (jnp.arange(len(self)), stacked.means, stacked.factors)
-        )
+        points, _ = scan(fill, noise, (jnp.arange(len(self)), stacked.means, stacked.factors))
         return to_tree(self.like, points[0] if n is None else points)
 
     def log_prob(self, x: PyTree) -> Array:

@@ -1,5 +1,6 @@
 """Kronecker-factored natural gradients for neural networks, from gradients alone."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -9,13 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.rules import as_transformation
+from jaxopt_rbo.linalg.branching import cond
 from jaxopt_rbo.linalg.dense import divide, noise, norm, unfused
+from jaxopt_rbo.linalg.meshes import in_automatic_axes, spec_of
 from jaxopt_rbo.loop.inputs import as_count, as_setting
+from jaxopt_rbo.loop.saving import with_modules, without_modules
 from jaxopt_rbo.manifolds.base import is_false
+from jaxopt_rbo.natural.groups.arrow import Arrow
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.composite import Tensor
 from jaxopt_rbo.natural.structures import Full, Heisenberg, Structure, check_structure
@@ -27,7 +33,7 @@ _RATE, _DAMPING, _EAGER_STEPS = 0.1, 0.05, 20
 class KroneckerState(NamedTuple):
     steps: Array
     momenta: list[Array]
-    factors: list[Factor]
+    factors: list[Any]
 
 
 class KroneckerNGD(eqx.Module):
@@ -41,9 +47,20 @@ class KroneckerNGD(eqx.Module):
 
     def init(self, params: PyTree) -> KroneckerState:
         leaves = [leaf for leaf in jax.tree.leaves(params) if eqx.is_array_like(leaf)]
-        momenta = [jnp.zeros(_matrix_shape(np.shape(a)), _working_dtype(a)) for a in leaves]
-        sides = [tuple(self._side(n).identity(n, m.dtype) for n in m.shape) for m in momenta]
-        return KroneckerState(jnp.int32(0), momenta, list(map(Tensor, sides)))
+
+        def fresh(leaves: list[Any]) -> tuple[list[Array], list[Tensor]]:
+            # Like the weights, so that they are sharded alike.
+            momenta = [_as_matrix(jnp.zeros_like(a, _working_dtype(a))) for a in leaves]
+            return momenta, self._identities(momenta)
+
+        specs = list(map(_matrix_spec, leaves))
+        momenta, factors = in_automatic_axes(
+            fresh, (leaves,), lambda result: (specs, list(map(_factor_specs, result[1], specs)))
+        )
+        return KroneckerState(jnp.int32(0), momenta, without_modules(factors))
+
+    def _identities(self, momenta: list[Array]) -> list[Tensor]:
+        return [Tensor(tuple(self._side(n).identity(n, m.dtype) for n in m.shape)) for m in momenta]
 
     def _side(self, size: int) -> Structure:
         if self.structure is not None or size <= _DENSE_UP_TO:
@@ -61,7 +78,16 @@ class KroneckerNGD(eqx.Module):
             raise ValueError("The gradients must have the structure of the params given to init.")
         rate = self.learning_rate
         rate = rate(state.steps) if callable(rate) else rate
-        directions, state = _directions(self.momentum, self.update_every, leaves, state)
+        factors = with_modules(
+            state.factors, jax.eval_shape(lambda: self._identities(state.momenta))
+        )
+        specs = jax.tree.map(spec_of, (leaves, state.momenta))
+        directions, momenta, factors = in_automatic_axes(
+            _directions,
+            (self.momentum, self.update_every, leaves, state._replace(factors=factors)),
+            lambda _: (*specs, jax.tree.map(spec_of, factors)),
+        )
+        state = KroneckerState(optax.safe_increment(state.steps), momenta, without_modules(factors))
 
         def finish(direction: Array | None, point: Any = None) -> Array | None:
             if direction is None:
@@ -78,11 +104,11 @@ class KroneckerNGD(eqx.Module):
 @jax.jit
 def _directions(
     momentum: Array, every: Array, leaves: list[Array], state: KroneckerState
-) -> tuple[list[Array], KroneckerState]:
+) -> tuple[list[Array], list[Array], list[Tensor]]:
     gradients = [
         g.reshape(m.shape).astype(m.dtype) for g, m in zip(leaves, state.momenta, strict=True)
     ]
-    factors = jax.lax.cond(
+    factors = cond(
         (state.steps < _EAGER_STEPS) | (state.steps % every == 0),
         lambda: [_learn(k, g, state.steps) for k, g in zip(state.factors, gradients, strict=True)],
         lambda: state.factors,
@@ -91,19 +117,20 @@ def _directions(
         momentum.astype(m.dtype) * m + g for m, g in zip(state.momenta, gradients, strict=True)
     ]
     directions = [
-        _unit(k.covariance_times(m.ravel())).reshape(g.shape).astype(g.dtype)
+        _unit(k.apply_transposed_to_matrix(k.apply_to_matrix(m))).reshape(g.shape).astype(g.dtype)
         for k, m, g in zip(factors, momenta, leaves, strict=True)
     ]
-    return directions, KroneckerState(optax.safe_increment(state.steps), momenta, factors)
+    return directions, momenta, factors
 
 
-def _learn(factor: Any, gradient: Array, seed: Array) -> Factor:
+def _learn(factor: Tensor, gradient: Array, seed: Array) -> Tensor:
     """A step towards whitening the gradients. Noise added to them damps as `H + eps I` would."""
     if not gradient.size:
         return factor
-    damped = _unit(gradient.ravel()) + _DAMPING**0.5 * noise(gradient.size, gradient.dtype, seed)
-    whitened = _unit(factor.apply(unfused(damped)))[None]
-    moved = factor.moved(((factor.outer(whitened, whitened) - factor.unit()) * _RATE).clipped())
+    dither = noise(gradient.size, gradient.dtype, seed).reshape(gradient.shape)
+    whitened = _unit(factor.apply_to_matrix(unfused(_unit(gradient) + _DAMPING**0.5 * dither)))
+    step = factor.outer_of_matrices(whitened, whitened) - factor.unit()
+    moved = factor.moved((step * _RATE).clipped())
     # Steps are normalised, so the parts' scales are free, and would otherwise drift.
     return Tensor(tuple(k.scaled(jax.lax.rsqrt(k.variances().mean())) for k in moved.parts))
 
@@ -122,13 +149,33 @@ def _working_dtype(leaf: Any) -> jnp.dtype:
     return jnp.promote_types(dtype, jnp.float32)
 
 
-def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+def _as_matrix(a: Array) -> Array:
+    rows = _row_axes(a.shape)
+    return a.reshape(math.prod(a.shape[:rows]), math.prod(a.shape[rows:]))
+
+
+def _row_axes(shape: tuple[int, ...]) -> int:
     """A kernel's output channels are its first or its last axis, and longer than its window."""
-    if len(shape) < 2:
-        return 1, math.prod(shape)
-    if shape[0] > shape[-1]:
-        return shape[0], math.prod(shape[1:])
-    return math.prod(shape[:-1]), shape[-1]
+    return 0 if len(shape) < 2 else 1 if shape[0] > shape[-1] else len(shape) - 1
+
+
+def _matrix_spec(leaf: Any) -> PartitionSpec:
+    """A side of the matrix is sharded as the first of its axes is."""
+    spec, rows = (*spec_of(leaf), None), _row_axes(np.shape(leaf))
+    return PartitionSpec(spec[0] if rows else None, spec[rows])
+
+
+def _factor_specs(factor: Tensor, spec: PartitionSpec) -> PyTree:
+    """A factor of a few dense rows is sharded as its side of the matrix is; a dense one is not."""
+
+    def side(part: Factor, names: Any) -> PyTree:
+        whole = jax.tree.map(lambda _: PartitionSpec(), part)
+        if not isinstance(part, Arrow):
+            return whole
+        long = PartitionSpec(None, names)
+        return dataclasses.replace(whole, rows=long, columns=long, middle=PartitionSpec(names))
+
+    return Tensor(tuple(map(side, factor.parts, spec)))
 
 
 def kronecker_ngd(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo.linalg.branching import fori_loop, scan
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.curvature import Hessian, equilibrate
 from jaxopt_rbo.linalg.dense import divide, matmul, noise, norm, sym
@@ -55,7 +56,7 @@ def _ritz_pairs(operator: Operator, like: Arrow) -> tuple[Array, Array]:
         return basis.at[k + _BLOCK].set(product), projected
 
     start = jnp.zeros((count + _BLOCK, size), dtype), jnp.zeros((count,) * 2, dtype)
-    basis, projected = jax.lax.fori_loop(0, count, extend, start)
+    basis, projected = fori_loop(0, count, extend, start)
     values, vectors = jnp.linalg.eigh(sym(jnp.tril(projected) + jnp.tril(projected, -1)))
     return values, matmul(vectors.T, basis[:count])
 
@@ -72,4 +73,4 @@ def _pivots(directions: Array) -> Array:
     if not len(directions):
         return jnp.zeros(0, jnp.int32)
     start = directions, jnp.ones(directions.shape[1], bool)
-    return jax.lax.scan(choose, start, jnp.arange(len(directions)))[1]
+    return scan(choose, start, jnp.arange(len(directions)))[1]

@@ -13,7 +13,7 @@ from jax.scipy.special import digamma, multigammaln, polygamma
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.flat_rule import CurvedPoint
+from jaxopt_rbo.descent.flat_rule import CurvedPoint, located
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import as_real, eye_like, matmul, sym
 from jaxopt_rbo.loop.inputs import as_draws, as_setting
@@ -132,11 +132,11 @@ class _Descent(eqx.Module):
     ) -> tuple[PyTree, optax.EmptyState]:
         if params is None:
             raise TypeError("Call update(gradients, state, params).")
+        if any(isinstance(leaf, CurvedPoint) for leaf in located(params)):
+            raise NotImplementedError("wishart_descent keeps to SPD by itself. Give no manifold.")
         return jax.tree.map(self._displacement, updates, params), state
 
-    def _displacement(self, gradient: Array, point: Array | CurvedPoint) -> Array:
-        if isinstance(point, CurvedPoint):
-            raise NotImplementedError("wishart_descent keeps to SPD by itself. Give no manifold.")
+    def _displacement(self, gradient: Array, point: Array) -> Array:
         SPD().check_shape(point.shape, "Each leaf of params")
 
         def move(gradient: Array, point: Array) -> Array:

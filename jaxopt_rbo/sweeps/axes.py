@@ -11,6 +11,7 @@ import optax
 from jaxtyping import PyTree
 
 from jaxopt_rbo.manifolds.layout import is_number_list
+from jaxopt_rbo.programs.descriptions import is_key
 
 
 class Axis(NamedTuple):
@@ -65,10 +66,6 @@ def as_axis(name: str, values: Any) -> Axis:
     if not len(axis.labels):
         raise ValueError(f"The axis {name} is empty.")
     return axis
-
-
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _is_one_key(values: Any) -> bool:

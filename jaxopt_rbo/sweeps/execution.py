@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 from jax.sharding import (
     AxisType,
     Mesh,
@@ -20,12 +19,15 @@ from jax.sharding import (
     Sharding,
 )
 
+from jaxopt_rbo.programs.cache import remembered
 from jaxopt_rbo.sweeps.program import Program
 
 _TINY_ENTRIES, _TINY_ENTRIES_IN_STEP, _TINY_WIDTH = 2, 200, 128
 """Below this mean size of array, `vmap` pays on a CPU; later, if no lane ever waits for another."""
 _CALL_BYTES, _CALL_LANES, _CALL_SECONDS = 2**24, 2048, 0.05
 _DEVICE_WIDTH = 4096
+_UNKNOWN_BYTES = 2**30
+"""What to count on where a device does not report its memory."""
 
 Arrays = list[np.ndarray]
 
@@ -48,27 +50,14 @@ def plan_for(program: Program, lanes: int, devices: list[Any], cores: int) -> Pl
         threads = cores if len(devices) == 1 else 1
     else:
         # Few intermediate arrays are alive at once, so counting them all leaves room to spare.
-        free = devices[0].memory_stats()
-        room = (free["bytes_limit"] - free["bytes_in_use"]) / (
-            8 * summary.entries + program.lane_bytes + 1
-        )
+        memory = devices[0].memory_stats() or {}
+        free = memory.get("bytes_limit", _UNKNOWN_BYTES) - memory.get("bytes_in_use", 0)
+        # A callback must not see the lanes that pad a block.
+        room = 0 if summary.callbacks else free / (8 * summary.entries + program.lane_bytes + 1)
         needed = 1 << (-(-lanes // len(devices)) - 1).bit_length()
         width, threads = min(needed, 1 << max(int(room).bit_length() - 1, 0), _DEVICE_WIDTH), 1
     blocks = min(_CALL_BYTES // (width * program.lane_bytes + 1), _CALL_LANES // width)
     return Plan(tuple(devices), threads, max(blocks, 1), width)
-
-
-class _Identified:
-    """A jaxpr that equals any other of the same program."""
-
-    def __init__(self, program: Program) -> None:
-        self.jaxpr, self.identity = program.jaxpr, program.summary[:2]
-
-    def __hash__(self) -> int:
-        return hash(self.identity[0])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identified) and self.identity == other.identity
 
 
 def _mesh(plan: Plan) -> Mesh:
@@ -81,13 +70,13 @@ def _everywhere(plan: Plan) -> Sharding:
     return NamedSharding(_mesh(plan), PartitionSpec())
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled(program: _Identified, plan: Plan) -> Callable[..., Any]:
+def _compiled(program: Program, plan: Plan) -> Callable[..., Any]:
     jaxpr: Any = program.jaxpr
+    code = program.code
 
-    def call(constants: list[Any], count: Any, inputs: list[Any]) -> list[Any]:
-        """Inputs and outputs have the axes (blocks, width). Only `count` blocks are run."""
-        lane = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, constants))
+    def call(data: list[Any], counts: Any, inputs: list[Any]) -> list[Any]:
+        """Inputs and outputs have the axes (blocks, width). A device runs `counts` blocks."""
+        lane = functools.partial(code.call, *data)
 
         def block(k: Any, outputs: list[Any]) -> list[Any]:
             if plan.width == 1:
@@ -98,7 +87,7 @@ def _compiled(program: _Identified, plan: Plan) -> Callable[..., Any]:
 
         avals = [var.aval for var in jaxpr.outvars]
         empty = [jnp.zeros((plan.blocks, plan.width, *a.shape), a.dtype) for a in avals]
-        return jax.lax.fori_loop(0, count, block, empty)
+        return jax.lax.fori_loop(0, counts[0, 0], block, empty)
 
     def forms(variables: list[Any], *lead: int, **options: Any) -> list[Any]:
         return [
@@ -108,12 +97,12 @@ def _compiled(program: _Identified, plan: Plan) -> Callable[..., Any]:
     if len(plan.devices) > 1:
         whole, split = PartitionSpec(), PartitionSpec(None, "lanes")
         call = jax.shard_map(
-            call, mesh=_mesh(plan), in_specs=(whole, whole, split), out_specs=split, check_vma=False
+            call, mesh=_mesh(plan), in_specs=(whole, split, split), out_specs=split, check_vma=False
         )
-    constants = forms(jaxpr.constvars, sharding=_everywhere(plan))
-    inputs = forms(jaxpr.invars, plan.blocks, plan.width * len(plan.devices))
+    data = forms(jaxpr.invars[: len(program.data)], sharding=_everywhere(plan))
+    inputs = forms(program.inputs, plan.blocks, plan.width * len(plan.devices))
     # Compiled now, since a worker thread would not see this one's JAX settings.
-    return jax.jit(call).lower(constants, np.int32(0), inputs).compile()
+    return jax.jit(call).lower(data, np.zeros((1, len(plan.devices)), np.int32), inputs).compile()
 
 
 def execute(
@@ -129,16 +118,16 @@ def execute(
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     plan = plan_for(program, planned, jax.local_devices(), cores or 1)
-    constants, row = (
-        jax.device_put(program.constants, _everywhere(plan)),
-        plan.width * len(plan.devices),
-    )
+    data, row = jax.device_put(program.data, _everywhere(plan)), plan.width * len(plan.devices)
 
     def arguments(chunk: np.ndarray) -> tuple[Any, ...]:
         padded = np.pad(chunk, (0, plan.blocks * row - len(chunk)), "edge")
-        return constants, np.int32(-(-len(chunk) // row)), inputs_of(padded.reshape(-1, row))
+        counts = -((np.arange(0, row, plan.width, dtype=np.int32) - len(chunk)) // row)
+        return data, counts[None], inputs_of(padded.reshape(-1, row))
 
-    call = _compiled(_Identified(program), plan)
+    # Some of JAX's settings, such as those of random bits, act only when it compiles.
+    key = program.code.key, plan, repr(jax.config.values)
+    call = remembered(key, functools.partial(_compiled, program, plan))
     lock, queue, x64 = threading.Lock(), [lanes], jax.config.values["jax_enable_x64"]
 
     def work() -> None:

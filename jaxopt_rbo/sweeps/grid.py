@@ -13,10 +13,17 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxopt_rbo.loop.progress import open_bar
+from jaxopt_rbo.programs.fingerprint import digest
 from jaxopt_rbo.sweeps.axes import Axis, as_axis
 from jaxopt_rbo.sweeps.execution import Arrays, execute
-from jaxopt_rbo.sweeps.fingerprint import digest
-from jaxopt_rbo.sweeps.program import UNTRACEABLE, misread, plain_leaves, trace, traceable
+from jaxopt_rbo.sweeps.program import (
+    UNTRACEABLE,
+    misread,
+    picks_data,
+    plain_leaves,
+    trace,
+    traceable,
+)
 from jaxopt_rbo.sweeps.result import Sweep
 from jaxopt_rbo.sweeps.storage import Checkpoint
 
@@ -152,9 +159,9 @@ class _Grid:
         return {
             "axes": [[name, list(map(str, axis.labels))] for name, axis in self.given.items()],
             "values": digest(stack for _, stack in self._stacks),
-            "program": digest(
-                item for p in self.programs for item in (p.summary.digest, *p.constants)
-            ),
+            "program": digest(item for p in self.programs for item in (p.summary.digest, *p.data)),
+            # As a set of arrays, since their order and the scalars can change with the software.
+            "data": digest(sorted({digest([a]) for p in self.programs for a in p.data if a.ndim})),
             "outputs": [
                 {"name": name, "shape": list(array.shape[1:]), "dtype": array.dtype.name}
                 for name, array in zip(names, self.outputs, strict=True)
@@ -174,10 +181,13 @@ class _Grid:
                 scale = np.abs(old[np.isfinite(old)]).max(initial=0)
                 if not np.allclose(new, old, rtol=1e-4, atol=1e-6 * scale, equal_nan=True):
                     store.refuse(
-                        "was begun with other software, and its lanes now come out differently"
+                        "was begun with other software or settings of JAX, and its lanes now come "
+                        "out differently: the function, its data or a solver has changed"
                     )
 
-        self.run(np.unique(finished[np.linspace(0, len(finished) - 1, 8).astype(int)]), compare)
+        if store.knows_data or not any(map(picks_data, self.programs)):
+            finished = np.unique(finished[np.linspace(0, len(finished) - 1, 8).astype(int)])
+        self.run(finished, compare)
 
     def share(self, mine: np.ndarray) -> None:
         """Give every host the lanes of all."""

@@ -11,20 +11,34 @@ from jax.extend import core
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import variables
-from jaxopt_rbo.sweeps.axes import Axis, is_key
-from jaxopt_rbo.sweeps.fingerprint import Summary, summarise
+from jaxopt_rbo.programs.descriptions import is_key
+from jaxopt_rbo.programs.fingerprint import Summary
+from jaxopt_rbo.programs.traced import Code, Traced
+from jaxopt_rbo.sweeps.axes import Axis
 
 UNTRACEABLE = TypeError, IndexError, OverflowError
 _FEW_VALUES = 64
 
 
 class Program(NamedTuple):
-    jaxpr: core.Jaxpr
-    constants: list[Any]
-    """What the function closed over. New values of these need no compiling."""
-    summary: Summary
+    code: Code
+    data: list[Any]
+    """The arrays and floats that the function closed over. New values need no compiling."""
     output: PyTree
     """The result, with a `ShapeDtypeStruct` for each array."""
+
+    @property
+    def jaxpr(self) -> core.Jaxpr:
+        return self.code.jaxpr
+
+    @property
+    def summary(self) -> Summary:
+        return self.code.summary
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The variables for a lane's settings, which follow those for the data."""
+        return list(self.jaxpr.invars[len(self.data) :])
 
     @property
     def outputs(self) -> list[Any]:
@@ -33,7 +47,7 @@ class Program(NamedTuple):
     @property
     def lane_bytes(self) -> int:
         """Those of its inputs and outputs."""
-        avals: list[Any] = [var.aval for var in (*self.jaxpr.invars, *self.jaxpr.outvars)]
+        avals: list[Any] = [var.aval for var in (*self.inputs, *self.jaxpr.outvars)]
         return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
 
     def rebuild(self, arrays: list[np.ndarray]) -> PyTree:
@@ -85,10 +99,10 @@ def trace(run: Callable[..., Any], fixed: dict[str, Any], stacked: dict[str, Axi
         )
         for a in plain_leaves(values)
     ]
-    closed = jax.make_jaxpr(lane)(*shapes)
-    if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+    traced = Traced.of(lane, tuple(shapes))
+    if any(isinstance(array, jax.core.Tracer) for array in traced.data):
         raise RuntimeError("rbo.sweep cannot run under jit, vmap or grad. There, use jax.vmap.")
-    return Program(closed.jaxpr, list(closed.consts), summarise(closed.jaxpr), outputs[0])
+    return Program(traced.code, traced.data, outputs[0])
 
 
 def _is_weak(array: Any) -> bool:
@@ -102,27 +116,77 @@ def _form(leaf: Any) -> Any:
 def misread(program: Program, stacked: dict[str, Axis]) -> set[str]:
     """The axes of numbers that a trace has not treated as Python would, though it raised nothing.
 
-    An integer power is wrong for a negative exponent and overflows. A number that the program never
-    reads may have been tested by `is` or `isinstance`, or put in a string.
+    Integer arithmetic can overflow, and a power is wrong for a negative exponent. A number that the
+    program never reads may have been tested by `is` or `isinstance`, or put in a string.
     """
     jaxpr, names = program.jaxpr, set()
     owners = [name for name, axis in stacked.items() for _ in jax.tree.leaves(axis.values)]
-    for name, var in zip(owners, jaxpr.invars, strict=True):
-        if stacked[name].values is not stacked[name].labels:
-            continue
-        is_read, integers = any(var is atom for atom in jaxpr.outvars), {var}
-        for equation in jaxpr.eqns:
-            if not integers.intersection(variables(equation.invars)):
-                continue
-            is_read, results = True, [v for v in equation.outvars if _is_integer(v.aval)]
-            integers.update(results)
-            # JAX takes an integer power by squaring, and shifts the exponent's bits for that.
-            operation = equation.params.get("name", equation.primitive.name)
-            if results and ("pow" in operation or operation == "shift_right_logical"):
-                names.add(name)
-        if not is_read and len(stacked[name].labels) <= _FEW_VALUES:
+    numbers = {
+        var: name
+        for name, var in zip(owners, program.inputs, strict=True)
+        if stacked[name].values is stacked[name].labels
+    }
+    read = {*variables(jaxpr.outvars), *(v for e in jaxpr.eqns for v in variables(e.invars))}
+    for var, name in numbers.items():
+        if var not in read and len(stacked[name].labels) <= _FEW_VALUES:
             names.add(name)
+
+    # For each integer scalar: a bound on its magnitude, and the axes that it comes from.
+    integers = {
+        var: (np.abs(stacked[name].labels.astype(float)).max(), {name})
+        for var, name in numbers.items()
+        if _is_integer(var.aval)
+    }
+    for equation in jaxpr.eqns:
+        sources = set().union(
+            *(integers[v][1] for v in variables(equation.invars) if v in integers)
+        )
+        results: list[Any] = [var for var in equation.outvars if _is_integer(var.aval)]
+        if not (sources and results):
+            continue
+        sizes = [
+            np.abs(np.float64(a.val)) if isinstance(a, core.Literal) else integers.get(a, (1,))[0]
+            for a in equation.invars
+        ]
+        bound = _bound(equation, sizes)
+        integers |= dict.fromkeys(results, (bound, sources))
+        if any(bound > np.iinfo(var.aval.dtype).max for var in results):
+            names |= sources
     return names
+
+
+@np.errstate(over="ignore")
+def _bound(equation: core.JaxprEqn, sizes: list[Any]) -> float:
+    """A bound on the magnitude of an integer result, given those of the operands."""
+    operation = equation.params.get("name", equation.primitive.name)
+    if operation == "integer_pow":
+        return sizes[0] ** equation.params["y"]
+    # JAX takes an integer power by squaring, and shifts the exponent's bits for that.
+    if "pow" in operation or operation == "shift_right_logical":
+        return np.inf
+    if operation == "shift_left":
+        return sizes[0] * np.exp2(sizes[1])
+    if operation in ("mul", "square"):
+        return sizes[0] * sizes[-1]
+    return sum(sizes) if operation in ("add", "sub") else max(sizes)
+
+
+def picks_data(program: Program) -> bool:
+    """Whether lanes may each read their own part of the data, by an index or a mask."""
+    data = {var for var, a in zip(program.jaxpr.invars, program.data, strict=False) if a.ndim}
+    own = set(program.inputs)
+    for equation in program.jaxpr.eqns:
+        inputs: set[Any] = set(variables(equation.invars))
+        picks = any(
+            jax.dtypes.issubdtype(v.aval.dtype, kind)
+            for v in inputs & own
+            for kind in (np.integer, np.bool_)
+        )
+        if picks and inputs & data:
+            return True
+        for reached in (data, own):
+            reached.update(equation.outvars if inputs & reached else ())
+    return False
 
 
 def _is_integer(aval: Any) -> bool:

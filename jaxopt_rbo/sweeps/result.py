@@ -11,7 +11,8 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.sweeps.axes import Axis, is_key
+from jaxopt_rbo.programs.descriptions import is_key
+from jaxopt_rbo.sweeps.axes import Axis
 
 Score = str | Callable[[PyTree], Any] | None
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxopt_rbo.linalg.branching import fori_loop
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import beside, noise
 from jaxopt_rbo.manifolds.layout import variables_of
@@ -120,8 +121,8 @@ class Factor(eqx.Module):
         def horner(k: Array, rest: Self) -> Self:
             return identity + small.compose(rest) * (1 / (_TAYLOR_TERMS - k))
 
-        root = jax.lax.fori_loop(0, _TAYLOR_TERMS, horner, identity)
-        return jax.lax.fori_loop(0, halvings.astype(jnp.int32), lambda _, a: a.compose(a), root)
+        root = fori_loop(0, _TAYLOR_TERMS, horner, identity)
+        return fori_loop(0, halvings.astype(jnp.int32), lambda _, a: a.compose(a), root)
 
     def moved(self, step: Self, form: str = "covariance", map: str = "polynomial") -> Self:
         """The factor after a step M, which raises the precision where it is positive.

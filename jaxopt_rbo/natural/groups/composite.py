@@ -110,13 +110,18 @@ class Tensor(Composite):
         return v.reshape(*v.shape[:-1], self.parts[0].size, self.parts[1].size)
 
     def apply(self, v: Array) -> Array:
-        left, right = self.parts
-        return left.apply(right.apply(self._as_matrix(v)).mT).mT.reshape(v.shape)
+        return self.apply_to_matrix(self._as_matrix(v)).reshape(v.shape)
 
     def apply_transposed(self, v: Array) -> Array:
+        return self.apply_transposed_to_matrix(self._as_matrix(v)).reshape(v.shape)
+
+    def apply_to_matrix(self, a: Array) -> Array:
         left, right = self.parts
-        half = right.apply_transposed(self._as_matrix(v))
-        return left.apply_transposed(half.mT).mT.reshape(v.shape)
+        return left.apply(right.apply(a).mT).mT
+
+    def apply_transposed_to_matrix(self, a: Array) -> Array:
+        left, right = self.parts
+        return left.apply_transposed(right.apply_transposed(a).mT).mT
 
     def log_det(self) -> Array:
         left, right = self.parts
@@ -132,11 +137,14 @@ class Tensor(Composite):
         return self._each(lambda part: part.scaled(jnp.sqrt(scalar)))
 
     def outer(self, u: Array, v: Array) -> "Tensor":
+        return self.outer_of_matrices(self._as_matrix(u), self._as_matrix(v))
+
+    def outer_of_matrices(self, a: Array, b: Array) -> "Tensor":
         def averaged(part: Factor, a: Array, b: Array) -> Factor:
             total = part.outer(a.reshape(-1, part.size), b.reshape(-1, part.size))
             return total * (part.size / self.size)
 
-        (left, right), a, b = self.parts, self._as_matrix(u), self._as_matrix(v)
+        left, right = self.parts
         apart = Tensor((averaged(left, a.mT, b.mT), averaged(right, a, b)))
         # Both parts can change the overall scale, so each leaves half of that to the other.
-        return apart - self.unit() * (jnp.sum(u * v) / self.size)
+        return apart - self.unit() * (jnp.sum(a * b) / self.size)

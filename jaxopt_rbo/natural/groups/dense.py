@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxopt_rbo.linalg.branching import cond
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, norm, solve_lower, sym
 from jaxopt_rbo.natural.groups.base import Factor
@@ -114,4 +115,4 @@ def inverse_root(curvature: Array) -> Array:
     if not curvature.size:
         return curvature
     quick = solve_lower(jnp.linalg.cholesky(curvature), eye_like(curvature))
-    return jax.lax.cond(jnp.isfinite(quick).all(), lambda: quick, by_eigenvalues)
+    return cond(jnp.isfinite(quick).all(), lambda: quick, by_eigenvalues)

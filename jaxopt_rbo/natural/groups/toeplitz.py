@@ -1,9 +1,9 @@
 """Upper-triangular Toeplitz matrices, which multiply as truncated power series do."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo.linalg.branching import fori_loop
 from jaxopt_rbo.linalg.dense import beside
 from jaxopt_rbo.natural.groups.base import Factor
 
@@ -42,7 +42,7 @@ class Series(Factor):
             return Series(jnp.where(jnp.arange(self.size) < 2 << k, better.first_row, 0))
 
         start = self.identity() * (1 / self.first_row[0])
-        return jax.lax.fori_loop(0, self.size.bit_length(), refine, start)
+        return fori_loop(0, self.size.bit_length(), refine, start)
 
     def log_det(self) -> Array:
         return self.size * jnp.log(jnp.abs(self.first_row[0]))

@@ -1,0 +1,202 @@
+"""From a user's functions and points to a compiled run.
+
+The functions are traced at each call, so they read their globals afresh. The program sees only
+those traces, and the float arrays of the points.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+from jaxtyping import PyTree
+
+from jaxopt_rbo.linalg.meshes import (
+    axes_of,
+    in_automatic_axes,
+    may_be_sharded,
+    sharded_axis,
+    spec_of,
+    varied,
+    varying_along,
+    varying_axes,
+)
+from jaxopt_rbo.loop.batches import Batches
+from jaxopt_rbo.loop.inputs import check_function
+from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision
+from jaxopt_rbo.manifolds.interleaving import Interleaving
+from jaxopt_rbo.manifolds.layout import Assigned, Layout, variables_of
+from jaxopt_rbo.programs.cache import call_compiled
+from jaxopt_rbo.programs.traced import Traced
+
+Result = TypeVar("Result")
+
+
+class Start(NamedTuple):
+    """A point as a user gave it, with its name in messages."""
+
+    point: PyTree
+    manifold: PyTree
+    name: str
+
+
+class Goal(NamedTuple):
+    """An objective as a user gave it. It takes the points, perhaps a batch, and the args."""
+
+    fn: Callable[..., Any]
+    name: str
+    has_aux: bool = False
+    batches: Batches | None = None
+    takes_t: bool = False
+    """Whether it is the closed form of a smoothing, which takes t after the point."""
+
+
+class Helper(eqx.Module):
+    """A user's function among a solver's settings. Before a run its trace takes its place."""
+
+    fn: Callable[..., Any]
+    name: str = eqx.field(static=True)
+    parameters: tuple[str, ...] = eqx.field(static=True)
+    """Those before the args: of "x", "y", "t" and "batch". Any other is a tangent vector at y."""
+
+    @classmethod
+    def of(cls, fn: Any, name: str, *parameters: str) -> Any:
+        shown = ", ".join(parameter for parameter in parameters if parameter != "batch")
+        check_function(fn, name, f"{name}({shown}, *args)")
+        return cls(fn, name, parameters)
+
+
+class Statement(eqx.Module):
+    """A problem as a compiled program sees it."""
+
+    objectives: tuple[Callable[..., tuple[Array, PyTree]], ...]
+    """Each takes the points and perhaps a batch, and gives a scalar and an aux."""
+    batches: tuple[Batches | None, ...] | None
+    """Those of each objective; None if none has any."""
+    points: tuple[PyTree, ...]
+    """With None for all that is not a variable."""
+    manifolds: tuple[Assigned, ...]
+    sharded_axes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    """For each variable of each point, the axis along which it is most likely to be sharded."""
+    is_interleaved: bool = eqx.field(static=True, default=False)
+
+    def interleaved(self, wanted: bool = True) -> "Statement":
+        """For a run whose coordinates may come in any order, since no state of it is saved."""
+        return dataclasses.replace(self, is_interleaved=wanted and may_be_sharded())
+
+    def layout(self, k: int = 0, packed: bool = True) -> Layout:
+        layout = Layout.of(self.points[k], self.manifolds[k], "xy"[k], packed)
+        if not self.is_interleaved:
+            return layout
+        packing = Interleaving.along(variables_of(self.points[k]), self.sharded_axes[k])
+        return dataclasses.replace(layout, packing=packing)
+
+
+def state(
+    goals: Sequence[Goal], starts: Sequence[Start], args: tuple[Any, ...], settings: PyTree = ()
+) -> tuple[Statement, PyTree]:
+    """Check and trace a problem, and the helpers among the settings."""
+    has_batches = any(goal.batches is not None for goal in goals)
+    for goal in goals:
+        leading = (*"xy"[: len(starts)], *["t"] * goal.takes_t, *["batch"] * has_batches)
+        check_signature(goal.fn, goal.name, leading, len(args))
+    layouts = [Layout.of(*start) for start in starts]
+    constants = [layout.constants for layout in layouts]
+    points = tuple(eqx.filter(start.point, eqx.is_inexact_array) for start in starts)
+    t = np.zeros((), jnp.result_type(*variables_of(points)))
+
+    def traced(fn: Callable[..., Any], inputs: tuple[Any, ...], count: int) -> Traced:
+        """For a function whose first `count` inputs are the points."""
+
+        def call(*values: Any) -> Any:
+            *inputs, constants, args = values
+            return fn(*map(eqx.combine, inputs[:count], constants), *inputs[count:], *args)
+
+        return Traced.with_rules(call, inputs, constants, args)
+
+    def objective(goal: Goal, source: Batches | None) -> Traced:
+        batch = [source and source.example()] * has_batches
+        inputs = (*points, *[t] * goal.takes_t, *batch)
+        return traced(functools.partial(_scalar, goal), inputs, len(points))
+
+    def helper(node: Any) -> Any:
+        if not isinstance(node, Helper):
+            return node
+        names = [name for name in node.parameters if name != "batch" or has_batches]
+        check_signature(node.fn, node.name, tuple(names), len(args))
+        given = {"x": points[0], "t": t, "batch": batches[0] and batches[0].example()}
+        inputs = tuple(given.get(name, points[-1]) for name in names)
+        return traced(node.fn, inputs, 1 + ("y" in names))
+
+    with full_precision():
+        # Inside `shard_map`, the point must differ between devices wherever the run does.
+        axes, wanted = None, varying_axes((points, settings))
+        while axes != wanted:
+            with varying_along(axes := wanted):
+                points, t, *sources = varied((points, t, *(goal.batches for goal in goals)))
+            batches = tuple(source and source.traced() for source in sources)
+            objectives = tuple(map(objective, goals, batches))
+            wanted = frozenset().union(*(axes_of(f.code.jaxpr.outvars[0].aval) for f in objectives))
+            if axes - wanted:
+                raise ValueError(
+                    f"{starts[0].name} differs along the axes {sorted(axes - wanted)} of a "
+                    f"shard_map, but {goals[0].name} sums over them. To shard one point, call the "
+                    "solver outside shard_map."
+                )
+        settings = jax.tree.map(helper, settings, is_leaf=lambda node: isinstance(node, Helper))
+    manifolds = tuple(Assigned(layout.manifolds) for layout in layouts)
+    sharded = tuple(tuple(map(sharded_axis, variables_of(point))) for point in points)
+    return Statement(
+        objectives, batches if has_batches else None, points, manifolds, sharded
+    ), settings
+
+
+def _scalar(goal: Goal, *inputs: Any) -> Any:
+    return call_objective(goal.fn, inputs, goal.name, goal.has_aux)
+
+
+def run_program(
+    program: Callable[..., Result],
+    goals: Sequence[Goal],
+    starts: Sequence[Start],
+    args: tuple[Any, ...],
+    *settings: PyTree,
+) -> Result:
+    """`program(statement, *settings)`, compiled."""
+    statement, settings = state(goals, starts, args, settings)
+    name = program.__name__.strip("_").removesuffix("_program")
+    return call_compiled(name, _on_mesh, program, statement, settings)
+
+
+def _on_mesh(program: Callable[..., Result], statement: Statement, settings: Any) -> Result:
+    specs = functools.partial(_specs_like, statement.points)
+    with full_precision(), varying_along(varying_axes(statement.points)):
+        return in_automatic_axes(program, (statement, *settings), specs)
+
+
+def _specs_like(points: tuple[PyTree, ...], result: PyTree) -> PyTree:
+    """A part of the result that is shaped like a point is sharded like it. The rest is not."""
+
+    def form(tree: PyTree) -> Any:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure, [leaf.shape for leaf in leaves]
+
+    forms = list(map(form, points))
+
+    def specs(path: Any, part: PyTree) -> PyTree:
+        alike = [point for point, known in zip(points, forms, strict=True) if known == form(part)]
+        is_y = jax.tree_util.keystr(path[-1:], simple=True) in ("y", "1")
+        return jax.tree.map(spec_of, alike[-is_y]) if alike else PartitionSpec()
+
+    return jax.tree.map_with_path(specs, result, is_leaf=lambda part: form(part) in forms)
+
+
+def with_constants(variables: PyTree, point: PyTree) -> PyTree:
+    """A program's point, with the strings, functions and integers of the user's."""
+    return eqx.combine(variables, eqx.filter(point, eqx.is_inexact_array, inverse=True))

@@ -1,0 +1,1 @@
+"""Finding a compiled program again by what a call has traced, so that none is ever stale."""

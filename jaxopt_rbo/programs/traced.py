@@ -1,0 +1,194 @@
+"""A function as it behaves now: its jaxpr, and apart from that the data that it has read."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import PyTree
+
+from jaxopt_rbo._jaxprs.equations import inline, open_jaxpr, rename
+from jaxopt_rbo.linalg.meshes import in_explicit_axes
+from jaxopt_rbo.programs.descriptions import Identified, OpaqueError, describe
+from jaxopt_rbo.programs.fingerprint import is_own, summarise
+
+_VARYING = "vma", "manual_axis_type"
+"""What JAX's releases call the part of a type that `shard_map` adds."""
+
+
+class Code(Identified):
+    """A jaxpr that closes over nothing. Equal keys mean equal programs."""
+
+    def __init__(self, jaxpr: core.Jaxpr, structure: Any, statics: list[Any]) -> None:
+        self.jaxpr, self.summary = jaxpr, summarise(jaxpr)
+        self.call = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))
+        self.structure, self.statics = structure, statics
+        """The result's structure, and its leaves with None for each array."""
+        try:
+            self.key = self.summary.digest, self.summary.callbacks, structure, describe(statics)
+        except OpaqueError:
+            self.key = None
+
+    def result(self, arrays: Sequence[Any]) -> PyTree:
+        return jax.tree.unflatten(self.structure, filled(self.statics, arrays))
+
+    def forms(self) -> PyTree:
+        """The result, with a `ShapeDtypeStruct` for each array."""
+        return self.result([_form(var.aval) for var in self.jaxpr.outvars])
+
+
+class Traced(eqx.Module):
+    """Stands in for a function. Arrays and floats that it closed over are leaves of this pytree."""
+
+    code: Code
+    data: list[Any]
+
+    @classmethod
+    def of(cls, fn: Callable[..., PyTree], inputs: tuple[Any, ...], *bound: PyTree) -> "Traced":
+        """`fn(*inputs, *bound)` as a function of arrays like those in `inputs`."""
+        leaves, structure = jax.tree.flatten((bound, inputs))
+        arrays, statics = split(leaves)
+        results = []
+
+        def flat(*arrays: Any) -> list[Any]:
+            bound, inputs = jax.tree.unflatten(structure, filled(statics, arrays))
+            leaves, result = jax.tree.flatten(fn(*inputs, *bound))
+            outputs, rest = split(leaves)
+            results.append((result, rest))
+            return outputs
+
+        jaxpr, constants = _without_data(jax.make_jaxpr(flat)(*arrays))
+        count = len(split(jax.tree.leaves(bound))[0])
+        return cls(Code(jaxpr, *results[0]), [*constants, *arrays[:count]])
+
+    @classmethod
+    def with_rules(
+        cls, fn: Callable[..., PyTree], inputs: tuple[Any, ...], *bound: PyTree
+    ) -> "Traced":
+        """`of`, for a function that will be differentiated, so that its custom rules matter."""
+        traced = cls.of(fn, inputs, *bound)
+        try:
+            rules = _describe_rules(traced.code, [*traced.data, *split(jax.tree.leaves(inputs))[0]])
+        except jax.errors.UnexpectedTracerError:
+            # A rule closes over a traced value, so it cannot outlive the trace that made it.
+            traced, rules = cls.of(lambda *values: _afresh(values, fn), inputs, *bound), None
+        except (OpaqueError, NotImplementedError, TypeError, ValueError):
+            rules = None
+        known = rules is not None and traced.code.key is not None
+        traced.code.key = (traced.code.key, rules) if known else None
+        return traced
+
+    def __call__(self, *inputs: PyTree) -> PyTree:
+        arrays = [*self.data, *split(jax.tree.leaves(inputs))[0]]
+        avals: list[Any] = [var.aval for var in self.code.jaxpr.invars]
+        arrays = [
+            a if a.dtype == aval.dtype else jnp.asarray(a, aval.dtype)
+            for a, aval in zip(arrays, avals, strict=True)
+        ]
+        return self.code.result(in_explicit_axes(self.code.call, arrays, avals))
+
+
+def _form(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    varying = {name: getattr(aval, name) for name in _VARYING if hasattr(aval, name)}
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type, **varying
+    )
+
+
+def split(leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The arrays, and the leaves with None in their place."""
+    flags = [eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves]
+    arrays = [leaf for leaf, is_array in zip(leaves, flags, strict=True) if is_array]
+    return arrays, [None if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
+
+
+def filled(statics: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    """The inverse of `split`."""
+    remaining = iter(arrays)
+    return [next(remaining) if leaf is None else leaf for leaf in statics]
+
+
+def _without_data(closed: Any) -> tuple[core.Jaxpr, list[Any]]:
+    """A jaxpr whose first inputs stand for its arrays and floats, and their values."""
+
+    def holds_data(equation: core.JaxprEqn) -> bool:
+        return not is_own(equation) and summarise(equation.params["jaxpr"]).has_constants
+
+    def lifted(equation: core.JaxprEqn, position: int, atom: Any) -> Any:
+        if not isinstance(atom, core.Literal) or not _is_data(equation, position, atom):
+            return atom
+        aval: Any = atom.aval
+        constants[var := core.Var(aval)] = np.asarray(atom.val, aval.dtype)
+        return var
+
+    constants: dict[core.Var, Any] = {}
+    renamed = {var: var for var in closed.jaxpr.invars}
+    body = [
+        equation.replace(invars=[lifted(equation, *pair) for pair in enumerate(equation.invars)])
+        for equation in inline(closed, renamed, constants, holds_data)
+    ]
+    outputs = [rename(atom, renamed) for atom in closed.jaxpr.outvars]
+    inputs = [*constants, *closed.jaxpr.invars]
+    return open_jaxpr(closed.jaxpr, inputs, outputs, body), list(constants.values())
+
+
+def _is_data(equation: core.JaxprEqn, position: int, literal: Any) -> bool:
+    """Every finite float is, but for those that let XLA choose a much quicker kernel."""
+    if not (jnp.issubdtype(literal.aval.dtype, jnp.floating) and np.isfinite(literal.val)):
+        return False
+    name = equation.primitive.name
+    is_fill = name in ("broadcast_in_dim", "pad") and literal.val == 0
+    return not (is_fill or (name == "pow" and position == 1))
+
+
+def _describe_rules(code: Code, arrays: list[Any]) -> Hashable:
+    """Differentiate until no further custom rule of a user's shows, and describe the results."""
+    fn, summary, known, found = code.call, code.summary, frozenset[str](), []
+    while not summary.rules <= known:
+        fn, known = functools.partial(_slopes, fn), known | summary.rules
+        closed = jax.make_jaxpr(fn)(*arrays)
+        if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
+            raise jax.errors.UnexpectedTracerError("A custom rule closes over a traced value.")
+        describe(closed.consts)  # Data in a rule would be compiled into the program.
+        summary = summarise(closed)
+        found.append((summary.digest, summary.callbacks))
+    return tuple(found)
+
+
+def _slopes(fn: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
+    def total(arrays: PyTree) -> Any:
+        return sum(a.sum().astype(float) for a in fn(*arrays) if eqx.is_inexact_array(a))
+
+    return jax.tree.leaves(eqx.filter_grad(total)(arrays))
+
+
+@eqx.filter_custom_vjp
+def _afresh(values: PyTree, fn: Callable[..., PyTree]) -> PyTree:
+    """`fn(*values)`, whose Python runs again for each derivative."""
+    return fn(*values)
+
+
+@_afresh.def_fwd
+def _afresh_forward(perturbed: PyTree, values: PyTree, fn: Callable[..., PyTree]) -> PyTree:
+    return _afresh(values, fn), None
+
+
+@_afresh.def_bwd
+def _afresh_backward(
+    _: None, cotangents: PyTree, perturbed: PyTree, values: PyTree, fn: Callable[..., PyTree]
+) -> PyTree:
+    parts = *eqx.partition(values, perturbed), cotangents
+    return _afresh(parts, functools.partial(_pulled_back, fn))
+
+
+def _pulled_back(fn: Callable[..., PyTree], moving: PyTree, fixed: PyTree, seeds: PyTree) -> PyTree:
+    def seeded(moving: PyTree) -> PyTree:
+        result = fn(*eqx.combine(moving, fixed))
+        return jax.tree.map(lambda a, seed: None if seed is None else a, result, seeds)
+
+    return jax.vjp(seeded, moving)[1](seeds)[0]
