@@ -1,4 +1,4 @@
-"""Shardings that must be kept. `test_sharding.py` runs these in a process with four devices."""
+"""Shardings that must be kept. `sweeps/test_devices.py` runs these on four devices."""
 
 import contextlib
 import math

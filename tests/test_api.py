@@ -1,7 +1,5 @@
 """Input as users bring it: the same result as clean input, or an error that names the cause."""
 
-import types
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -104,9 +102,7 @@ def call(problem=TARGET, x0=ZEROS, args=(ZEROS,), **keywords):
         (call(x0=ZEROS.astype(complex)), TypeError, "x0 has dtype complex128"),
         (call(x0={"w": jnp.zeros(2, jnp.bfloat16)}), TypeError, "x0.w has dtype bfloat16"),
         (call(x0=None), ValueError, "holds no numbers"),
-        (call(rbo.Bilevel(follow, follow, rbo.Stiefel()), np.eye(2, 3)), ValueError, "Transpose"),
-        (call(args=(type("Settings", (), {})(),)), TypeError, "args holds a Settings"),
-        (call(args=(types.SimpleNamespace(),)), TypeError, "args holds a SimpleNamespace"),
+        (call(rbo.Bilevel(follow, follow, rbo.Stiefel())), ValueError, "has 2 axes"),
         (lambda: rbo.Stiefel(5, 2), TypeError, "takes no dimensions"),
         (lambda: rbo.Euclidean(3), TypeError, "takes no dimensions"),
         (lambda: rbo.adarhd().init((np.zeros(2, int), ZEROS)), TypeError, "must hold float arrays"),
@@ -140,6 +136,43 @@ def test_differentiating_an_update_or_a_hypergradient_is_refused_not_wrong():
     for fn in (through_closure, through_x):
         with pytest.raises(NotImplementedError, match="cannot be differentiated"):
             jax.jacfwd(fn)(np.ones(2))
+
+
+STAMPS = 1_700_000_000_000 + np.arange(2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"args": (STAMPS,)},
+        {"args": (STAMPS.tolist(),)},
+        {"args": (STAMPS[0],)},
+        {"batches": STAMPS},
+    ],
+    ids=["array", "list", "scalar", "batches"],
+)
+def test_an_integer_that_does_not_fit_is_refused(options):
+    with (
+        jax.enable_x64(False),
+        pytest.raises(OverflowError, match="1700000000000, which overflows"),
+    ):
+        rbo.minimize(follow, ZEROS, **options)
+
+
+def test_a_large_integer_in_a_start_becomes_its_float():
+    with jax.enable_x64(False):
+        assert_allclose(rbo.minimize(jnp.sum, STAMPS, tol=2).x, STAMPS, rtol=1e-7)
+
+
+def test_a_numpy_stack_under_vmap_in_an_objective():
+    stack = np.array([np.diag([1.0, 4]), np.diag([9.0, 1])])
+
+    def spread(x):
+        return jax.vmap(lambda a: rbo.SPD().squared_dist(x, a))(stack).sum()
+
+    with jax.enable_x64(False):
+        sol = rbo.minimize(spread, np.eye(2), manifold=rbo.SPD(), tol=1e-4)
+    assert_allclose(sol.x, np.diag([3, 2]), atol=1e-3)
 
 
 def test_every_status_has_advice_of_its_own():

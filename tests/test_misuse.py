@@ -64,11 +64,11 @@ def test_a_loss_that_is_not_a_scalar(call):
 @pytest.mark.parametrize(
     ("start", "manifold", "words"),
     [
-        (TARGET, SPHERE, "x0 is not on Sphere.*divide by the norm"),
-        (np.eye(2, 3), rbo.Stiefel(), r"x0 has shape \(2, 3\).*Transpose it"),
+        (TARGET, SPHERE, "x0 is not on Sphere.*nearest"),
+        (np.eye(2, 3), rbo.SPD(), r"x0 has shape \(2, 3\).*square"),
         ({"a": X}, {"b": SPHERE}, r"manifold tree does not match x0.*\['b'\].*\['a'\]"),
     ],
-    ids=["off", "transposed", "another tree"],
+    ids=["off", "misshapen", "another tree"],
 )
 def test_a_start_that_does_not_suit_its_manifold(call, start, manifold, words):
     with pytest.raises(ValueError, match=words):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import traceback
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -19,9 +20,9 @@ from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.flat_rule import ask_rule, module_of
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import is_half, norm, widened
-from jaxopt_rbo.linalg.meshes import in_automatic_axes, spec_of
+from jaxopt_rbo.linalg.meshes import in_automatic_axes, in_turn, spec_of
 from jaxopt_rbo.loop.inputs import require_floats
-from jaxopt_rbo.manifolds.base import ROUGH_TOLERANCE, Manifold, is_false, roughly
+from jaxopt_rbo.manifolds.base import ROUGH_TOLERANCE, Frame, Manifold, is_false, roughly
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Packing
@@ -97,7 +98,7 @@ class Riemannian(eqx.Module):
         (leaves, structure), residuals = jax.tree.flatten(params), []
         manifolds, labels = self._curved(params)
         if manifolds:
-            _refuse_wrappers()
+            _refuse_wrappers(params)
         for i, manifold in manifolds.items():
             x = widened(leaves[i], labels[i])
             if is_half(leaves[i]):
@@ -174,13 +175,14 @@ def _step(
     given = dict(jax.tree.leaves_with_path(updates))
     moving = [i for i in manifolds if paths[i] in given]
     if not moving or any(jnp.shape(given[paths[i]]) != leaves[i].shape for i in moving):
-        raise ValueError("The gradients must have the structure and the shapes of params.")
+        raise ValueError(
+            "The gradients must have the structure and the shapes of params. For dpsgd, put "
+            "optax.contrib.differentially_private_aggregate before rbo.riemannian in a chain."
+        )
     spaces, points = [manifolds[i] for i in moving], [leaves[i] for i in moving]
     packing = Packing.of(spaces, points)
-    pairs = list(zip(packing.for_packs(spaces), packing.pack(points), strict=True))
+    pairs = zip(packing.for_packs(spaces), packing.pack(points), strict=True)
     frames = [manifold.frame(pack) for manifold, pack in pairs]
-    with roughly():
-        near = [jnp.all(manifold.contains(pack)) for manifold, pack in pairs]
 
     def packs_of(tree: PyTree) -> list[Array]:
         arrays = dict(jax.tree.leaves_with_path(tree))
@@ -193,15 +195,21 @@ def _step(
             dict(zip((paths[i] for i in moving), arrays, strict=True)).get, tree
         )
 
-    slopes = [f.project(f.pull(e)) for f, e in zip(frames, packs_of(updates), strict=True)]
+    def pull(manifold: Manifold, frame: Frame, euclidean: Array) -> tuple[Array, Array]:
+        with roughly():
+            return frame.project(frame.pull(euclidean)), jnp.all(manifold.contains(frame.point))
+
+    def displacement(frame: Frame, m: Array, is_near: Array) -> Array:
+        # A retraction also takes a point that is slightly off its manifold back to it.
+        return jnp.where(is_near, frame.retract(frame.project(m)) - frame.point, jnp.nan)
+
+    slopes, near = zip(
+        *in_turn(pull, packing.for_packs(spaces), frames, packs_of(updates)), strict=True
+    )
     gradients = replaced(updates, packing.unpack(slopes))
     point = jax.tree.unflatten(jax.tree.structure(params), leaves)
     steps, state = ask_rule(tx, gradients, state, point, manifolds, extra_args)
-    # A retraction also takes a point that is slightly off its manifold back to it.
-    packs = [
-        jnp.where(is_near, frame.retract(frame.project(m)) - frame.point, jnp.nan)
-        for frame, m, is_near in zip(frames, packs_of(steps), near, strict=True)
-    ]
+    packs = in_turn(displacement, frames, packs_of(steps), near)
     moves = dict(zip(moving, packing.unpack(packs), strict=True))
     for i in residuals.keys() & moves.keys():
         moves[i], residuals[i] = _rounded(stored[i], residuals[i] + moves[i])
@@ -251,15 +259,17 @@ def _report_drift(manifolds: dict[int, Manifold], labels: dict[int, str], leaves
         raise
 
 
-def _refuse_wrappers() -> None:
+def _refuse_wrappers(params: PyTree) -> None:
     """Raise if the caller is an optax wrapper that averages or rescales the updates."""
-    for frame, _ in traceback.walk_stack(None):
+    culprits = ["lookahead"] * isinstance(params, optax.LookaheadParams)
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("jaxopt_rbo.", "optax.")):
-            return
+        if not module.startswith(("jaxopt_rbo.", "equinox.", "optax.")):
+            break
         if module.startswith("optax.") and not module.endswith(_PASSING_WRAPPERS):
-            raise TypeError(
-                f"{frame.f_code.co_qualname.partition('.')[0]} changes the updates of "
-                "rbo.riemannian as if space were flat, which takes weights off their manifold. "
-                "Keep it to the other leaves with optax.partition."
-            )
+            culprits.append(frame.f_code.co_qualname.partition(".")[0])
+    if culprits:
+        raise TypeError(
+            f"{culprits[0]} changes the updates of rbo.riemannian as if space were flat, which "
+            "takes weights off their manifold. Keep it to the other leaves with optax.partition."
+        )

@@ -1,5 +1,6 @@
 """Asking an optax rule for a step in frame coordinates, where the parameters have no place."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -89,8 +90,8 @@ def located(params: PyTree) -> list[Any]:
     return [curved.get(path, leaf) for path, leaf in jax.tree.leaves_with_path(params)]
 
 
-def _readers(jaxpr: core.Jaxpr, var: Any) -> Iterator[core.JaxprEqn | None]:
-    """The equations that compute with a variable, in branches and calls too; None for an output."""
+def _readers(jaxpr: core.Jaxpr, var: Any) -> Iterator[list[core.JaxprEqn]]:
+    """Each equation that computes with a variable, and the calls around it. An output has none."""
     for equation in jaxpr.eqns:
         for position, atom in enumerate(equation.invars):
             if atom is not var:
@@ -101,23 +102,23 @@ def _readers(jaxpr: core.Jaxpr, var: Any) -> Iterator[core.JaxprEqn | None]:
             elif name in ("cond", "jit"):
                 for body in params.get("branches") or [params["jaxpr"]]:
                     inner = body.jaxpr.invars[position - len(equation.invars)]
-                    yield from (reader or equation for reader in _readers(body.jaxpr, inner))
+                    yield from ([*reader, equation] for reader in _readers(body.jaxpr, inner))
             else:
-                yield equation
-    yield from (None for atom in jaxpr.outvars if atom is var)
+                yield [equation]
+    yield from ([] for atom in jaxpr.outvars if atom is var)
 
 
-def _is_decay(reader: Any) -> bool:
-    """Whether the equation multiplies by a scalar."""
-    is_product = reader is not None and reader.primitive is core.primitives.mul_p
-    return is_product and not all(atom.aval.shape for atom in reader.invars)
+def _is_decay(reader: list[Any]) -> bool:
+    """Whether it multiplies by a scalar."""
+    is_product = bool(reader) and reader[0].primitive is core.primitives.mul_p
+    return is_product and not all(atom.aval.shape for atom in reader[0].invars)
 
 
-def _rule_in(reader: core.JaxprEqn | None) -> str:
-    """The name of the innermost optax rule that made the equation."""
-    traceback: Any = reader and reader.source_info.traceback
-    names = [frame.function_name for frame in traceback.frames] if traceback else []
-    rules = [name.split(".")[0] for name in names if ".<locals>.update" in name]
+def _rule_in(reader: list[Any]) -> str:
+    """The name of the innermost optax rule that made these equations."""
+    tracebacks = filter(None, (equation.source_info.traceback for equation in reader))
+    names = [frame.function_name for traceback in tracebacks for frame in traceback.frames]
+    rules = [name.split(".")[0] for name in names if re.search(r"<locals>\.\w*update", name)]
     return f"The rule {rules[0]}" if rules else "This optimiser"
 
 

@@ -54,7 +54,9 @@ def _cholesky_q(a: Array, shift: Array | None = None) -> tuple[Array, Array]:
     """Q from the Gram matrix, whose diagonal grows by this share; and that matrix's condition."""
     gram = unfused(matmul(a.mT, a))
     gram = gram if shift is None else gram * (1 + shift * eye_like(gram))
-    inverse = solve_lower(jnp.linalg.cholesky(gram), eye_like(gram))
+    # XLA would make a plain identity ahead of time, for all the weights of a model at once.
+    identity = jnp.where(jnp.isnan(gram), gram, eye_like(gram))
+    inverse = solve_lower(jnp.linalg.cholesky(gram), identity)
     condition = jnp.max(jnp.abs(gram).sum(-1), -1) * jnp.max(jnp.square(inverse).sum(-2), -1)
     return unfused(matmul(a, inverse.mT)), condition
 

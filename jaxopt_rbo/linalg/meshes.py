@@ -18,6 +18,20 @@ def may_be_sharded() -> bool:
     return jax.device_count() > 1
 
 
+def in_turn(fn: Callable[..., PyTree], *columns: Sequence[PyTree]) -> list[PyTree]:
+    """`map`, in which a call on large sharded arrays waits for the one before.
+
+    Its work arrays, such as a Gram matrix, are whole on every device. They must not all be alive.
+    """
+    results: list[PyTree] = []
+    for row in zip(*columns, strict=True):
+        arrays, rest = eqx.partition(row, eqx.is_array)
+        if results and may_be_sharded() and any(a.size >= 2**16 for a in jax.tree.leaves(arrays)):
+            results[-1], arrays = jax.lax.optimization_barrier((results[-1], arrays))
+        results.append(fn(*eqx.combine(arrays, rest)))
+    return results
+
+
 def varying_axes(tree: PyTree) -> frozenset[Any]:
     """The axes of a `shard_map` along which any of these arrays differs between devices."""
     if not jax.sharding.get_abstract_mesh().manual_axes:

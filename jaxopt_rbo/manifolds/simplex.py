@@ -34,7 +34,7 @@ class Simplex(Manifold):
 
     def nearest(self, x: Array) -> Array:
         project = jnp.vectorize(optax.projections.projection_simplex, signature="(n)->(n)")
-        edge = project(x - x.max(-1, keepdims=True))
+        edge = project(x - x.max(-1, keepdims=True)).astype(x.dtype)
         inside = jnp.where(edge > 0, edge, jnp.finfo(x.dtype).eps / x.shape[-1])
         inside /= self._sum(inside, keepdims=True)
         return jnp.where(self.contains(x)[..., None], x / self._sum(x, keepdims=True), inside)

@@ -76,12 +76,17 @@ def _parts(item: Any) -> tuple[Hashable, list[Any]]:
         return "items", [type(item), *item]
     if isinstance(item, dict):
         return "entries", [type(item), *item.keys(), *item.values()]
+    if dataclasses.is_dataclass(item):
+        return "fields", [type(item), *_fields(item), getattr(item, "__dict__", None)]
     if type(item).__hash__ not in (None, object.__hash__) and _is_library(type(item).__module__):
-        if not dataclasses.is_dataclass(item):
-            return item, []
-    elif not hasattr(item, "__dict__") or hasattr(item, "__slots__"):
+        return item, []
+    if not hasattr(item, "__dict__") or getattr(item, "__slots__", None):
         raise OpaqueError
     return "instance", [type(item), vars(item)]
+
+
+def _fields(item: Any) -> list[Any]:
+    return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
 
 
 def _contents(cell: types.CellType) -> list[Any]:
@@ -172,7 +177,7 @@ def identify_callback(item: Any) -> Hashable:
     if isinstance(item, functools.partial):
         return identify_callback((item.func, item.args, *item.keywords.items()))
     if dataclasses.is_dataclass(item) and _is_library(type(item).__module__):
-        return identify_callback(tuple(vars(item).values()))
+        return identify_callback(tuple(_fields(item)))
     try:
         hash(item)
     except TypeError:

@@ -1,5 +1,7 @@
 """`rbo.riemannian` in the training loops that people write."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -55,6 +57,12 @@ OPTIMISERS = {
     "injected inside": on_space(optax.inject_hyperparams(optax.adamw)(fading(0.05))),
     "injected outside": optax.inject_hyperparams(lambda rate: on_space(optax.sgd(rate)))(0.1),
     "accumulated": optax.MultiSteps(on_space(optax.sgd(0.1)), 3).gradient_transformation(),
+    "accumulated inside": on_space(
+        optax.MultiSteps(optax.adamw(fading(0.05), weight_decay=1e-5), 1)
+    ),
+    "accumulated in a chain": on_space(
+        optax.chain(optax.clip(9.0), optax.MultiSteps(rbo.dog(0.01), 3).gradient_transformation())
+    ),
     "guarded": optax.apply_if_finite(on_space(optax.sgd(0.1)), 3),
     "partition outside": optax.partition(
         {"curved": on_space(optax.sgd(0.1)), "flat": on_space(optax.adam(fading(0.05)))},
@@ -187,6 +195,63 @@ def test_nnx_loop():
             assert_allclose(getattr(model, key)[...], expected, atol=1e-4)
 
 
+def kernels(path, _):
+    return rbo.Stiefel() if path.endswith("kernel") else None
+
+
+def test_a_rule_and_a_tree_see_through_the_boxes_of_linen():
+    init = nn.with_partitioning(rbo.Stiefel().random_point, ("in", None))
+    params = nn.Dense(2, kernel_init=init).init(jax.random.key(0), np.ones(5))
+    for manifold in (kernels, {"params": {"kernel": rbo.Stiefel()}}):
+        tx = rbo.riemannian(optax.sgd(0.5), manifold)
+        updates, _ = tx.update(optax.tree.ones_like(params), tx.init(params), params)
+        kernel = optax.apply_updates(params, updates)["params"]["kernel"].value
+        assert_allclose(kernel.T @ kernel, np.eye(2), atol=1e-6)
+
+
+def test_a_rule_sees_through_the_boxes_of_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    _, params = nnx.split(nnx.Linear(5, 2, rngs=nnx.Rngs(0)))
+    kernel = rbo.Product(kernels).nearest(params)["kernel"][...]
+    assert_allclose(kernel.T @ kernel, np.eye(2), atol=1e-6)
+
+
+def test_a_rule_may_match_nothing_in_one_part_of_a_partition():
+    part = rbo.riemannian(optax.sgd(0.1), lambda path, _: SPACE.get(path))
+    labels = {"basis": "a", "metric": "a", "bias": "b"}
+    end = train(optax.partition({"a": part, "b": part}, labels), START)
+    assert_allclose(end["basis"], SOLUTION["basis"], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "link", [optax.scale(0.3), optax.add_decayed_weights(-1e-5)], ids=["scale", "decay"]
+)
+def test_a_small_drift_from_a_later_link_is_healed(link):
+    end = train(optax.chain(on_space(optax.sgd(0.15)), link), START)
+    assert_allclose(end["basis"], SOLUTION["basis"], atol=1e-3)
+    assert_allclose(end["basis"].T @ end["basis"], np.eye(3), atol=1e-4)
+
+
+def test_a_large_drift_from_a_later_link_is_reported():
+    tx = optax.chain(on_space(optax.scale_by_adam()), optax.scale(-0.01))
+    assert np.isnan(train(tx, START, steps=100)["basis"]).all()
+    with pytest.raises(ValueError, match=r"params.basis is not on(.|\n)*move it inside"):
+        tx.update(START, tx.init(START), START | {"basis": 1.1 * START["basis"]})
+
+
+def test_a_point_may_be_called_a_state():
+    class ModelState(NamedTuple):
+        w: jax.Array
+
+    class Memory(NamedTuple):
+        last: ModelState
+
+    rule = optax.GradientTransformation(Memory, lambda g, state, _: (g, Memory(g)))
+    tx, x = rbo.riemannian(rule, rbo.Sphere()), ModelState(jnp.array([1.0, 0]))
+    move, _ = tx.update(ModelState(jnp.array([0, 0.75])), tx.init(x), x)
+    assert_allclose(x.w + move.w, [0.8, 0.6])
+
+
 def first_step(tx, params=START):
     return lambda: tx.update(params, tx.init(params), params)
 
@@ -205,9 +270,9 @@ def first_step(tx, params=START):
             "float arrays",
         ),
         (
-            first_step(OPTIMISERS["sgd"], START | {"metric": jnp.eye(3, dtype="bfloat16")}),
-            TypeError,
-            "metric has dtype bfloat16",
+            first_step(rbo.riemannian(optax.sgd(0.1), lambda path, _: SPACE.get(path + "s"))),
+            ValueError,
+            "matches no leaf of params, whose paths are 'basis', 'bias', 'metric'",
         ),
         (lambda: OPTIMISERS["sgd"].update(START, ()), TypeError, "needs the point"),
         (lambda: rbo.riemannian(rbo.Stiefel(), optax.sgd(0.1)), TypeError, "tx must be"),

@@ -169,3 +169,34 @@ def test_memory_does_not_follow_the_steps():
 
     assert scratch(10**6, False) == scratch(100, False)
     assert scratch(10**4, True) < 12 * scratch(100, True)
+
+
+def with_a_closing_rule(x, target):
+    """`|x - target|^2`, through a rule that closes over a value computed here."""
+    doubled = 2 * jax.lax.stop_gradient(target) ** 0
+
+    @jax.custom_vjp
+    def square(z):
+        return z**2
+
+    square.defvjp(lambda z: (z**2, z), lambda z, g: (doubled * z * g,))
+    return jnp.sum(square(x - target)) + jnp.sum(target**2)
+
+
+def with_first_derivatives_only(x, target):
+    def on_host(fn, z):
+        return jax.pure_callback(fn, z, z, vmap_method="sequential")
+
+    square = jax.custom_vjp(lambda z: on_host(np.square, z))
+    square.defvjp(lambda z: (square(z), z), lambda z, g: (on_host(np.negative, -2 * z) * g,))
+    return jnp.sum(square(x - target)) + jnp.sum(target**2)
+
+
+@pytest.mark.parametrize("fn", [with_a_closing_rule, with_first_derivatives_only])
+def test_the_minimum_has_a_derivative_wherever_the_objective_has_one(fn):
+    def minimum(target):
+        sol = rbo.minimize(fn, np.zeros(2), (target,))
+        return sol.value, sol.x
+
+    slope, x = jax.grad(minimum, has_aux=True)(np.array([1.0, 2.0]))
+    np.testing.assert_allclose([x, slope], [[1, 2], [2, 4]], rtol=1e-5)

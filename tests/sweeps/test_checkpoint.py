@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_rbo as rbo
+from jaxopt_rbo.sweeps import storage
 
 SLOW = """
 import sys, time, jax, jaxopt_rbo as rbo
@@ -101,18 +103,48 @@ def test_format_1_from_other_software_continues_only_if_its_lanes_repeat(tmp_pat
     assert_array_equal(results["coarse"][:, 0].astype(float), [1, 2, 3])
 
 
-@pytest.mark.parametrize("make", [rbo.lbfgs, rbo.structured_nes, rbo.zo_slgh])
-def test_a_solvers_state_is_plain_arrays_that_save_and_restore(make, tmp_path):
-    def step(x, state):
-        move, state = make().update(None, state, x, value_fn=quartic)
-        return x + move, state
-
-    start = jnp.arange(3.0), make().init(jnp.arange(3.0))
-    eqx.tree_serialise_leaves(tmp_path / "state.eqx", middle := step(*start))
-    restored = eqx.tree_deserialise_leaves(tmp_path / "state.eqx", start)
-    assert_array_equal(step(*restored)[0], step(*middle)[0])
-    assert not np.array_equal(step(*restored)[0], step(middle[0], start[1])[0])
+ROWS = np.arange(100.0)
 
 
-def quartic(x):
-    return jnp.sum((x - 5) ** 4)
+def by_row(directory, rows=ROWS):
+    return rbo.sweep(lambda k: jnp.asarray(rows)[k] ** 2, k=range(100), checkpoint=directory)
+
+
+def with_changed_rows():
+    """None of them is one of eight evenly spaced lanes."""
+    return np.where((ROWS > 0) & (ROWS < 14), -1.0, ROWS)
+
+
+def test_after_an_upgrade_a_sweep_resumes_unless_its_data_has_changed(tmp_path, monkeypatch):
+    by_row(tmp_path)
+    monkeypatch.setattr(storage, "_libraries", lambda: "another release")
+    with pytest.raises(ValueError, match="belongs to a sweep of other data"):
+        by_row(tmp_path, with_changed_rows())
+    next(tmp_path.glob("lanes-*")).unlink()
+    assert_array_equal(by_row(tmp_path).results, ROWS**2)
+
+
+def test_format_1_lets_no_changed_row_through_and_gains_its_missing_lanes(tmp_path):
+    shutil.copytree(Path(__file__).parent / "format_1_rows", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="its data or a solver has changed"):
+        by_row(tmp_path, with_changed_rows())
+    for _ in range(2):
+        assert_array_equal(by_row(tmp_path).results, ROWS**2)
+
+
+def test_lanes_of_another_sweep_are_refused(tmp_path):
+    by_row(tmp_path / "ours")
+    by_row(tmp_path / "theirs", -ROWS)
+    shutil.copy(next((tmp_path / "theirs").glob("lanes-*")), tmp_path / "ours" / "lanes-x.npz")
+    with pytest.raises(ValueError, match=r"lanes-x\.npz belongs to another sweep"):
+        by_row(tmp_path / "ours")
+
+
+def test_a_truncated_manifest_and_a_url_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        by_row("gs://bucket/run")
+    by_row(tmp_path)
+    (tmp_path / "manifest.json").write_text((tmp_path / "manifest.json").read_text()[:50])
+    with pytest.raises(ValueError, match="has a damaged manifest"):
+        by_row(tmp_path)

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jaxopt_rbo as rbo
+from tests.pages import ROOT
 
 GRID = """
 import jax.numpy as jnp, numpy as np, jaxopt_rbo as rbo
@@ -90,6 +91,15 @@ def test_a_grid_that_does_not_divide_and_sharded_data_on_three_devices():
     finish(start(DEVICES, devices=3))
 
 
+@pytest.mark.parametrize("part", ["shard_map", "not shard_map"])
+def test_shardings_are_kept_on_four_devices(part, request):
+    one_case = ["--one-case"] * request.config.getoption("--one-case")
+    command = [sys.executable, "-m", "pytest", "-q", "tests/four_devices.py", "-k", part, *one_case]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_two_hosts_share_the_lanes_and_a_checkpoint(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -100,6 +110,12 @@ def spread(x, data):
     return -jnp.sum((data @ x) ** 2)
 
 
+@jax.custom_jvp
+def ruled(a, b):
+    return a @ b
+
+
+ruled.defjvps(lambda da, _, a, b: da @ b, lambda db, _, a, b: a @ db)
 STIEFEL = rbo.Stiefel()
 PROBLEM = rbo.Bilevel(
     lambda x, y, data: spread(y @ x, data),
@@ -112,6 +128,27 @@ FAMILIES = {
     "double loop": lambda x, d: rbo.solve(PROBLEM, x, d, (d,), solver=rbo.adarhd()),
     "stochastic": lambda x, d: rbo.solve(PROBLEM, x, d, batches=d[None]),
     "derivative": jax.grad(lambda x, d: rbo.minimize(spread, x, (d,), manifold=STIEFEL).x.sum(), 1),
+    "custom rule": jax.grad(
+        lambda x, d: rbo.minimize(
+            lambda x, d: spread(jnp.linalg.qr(ruled(d, x))[0], d), x, (d,)
+        ).x.sum(),
+        1,
+    ),
+    "retraction": jax.grad(lambda x, d: STIEFEL.retract(x, x).sum() + STIEFEL.nearest(x).sum()),
+    "unrolled": jax.grad(
+        lambda x, d: (
+            rbo.minimize(
+                spread,
+                x,
+                (d,),
+                manifold=STIEFEL,
+                solver=optax.sgd(0.1),
+                max_steps=2,
+                unroll=True,
+                tol=0,
+            ).value
+        )
+    ),
     "adam": lambda x, d: rbo.minimize(spread, x, (d,), manifold=STIEFEL, solver=optax.adam(0.1)),
     "newton": lambda x, d: rbo.minimize(
         spread, x, (d,), manifold=STIEFEL, solver=rbo.structured_newton(rbo.natural.Probed(1, 1))

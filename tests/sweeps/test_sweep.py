@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxopt_rbo as rbo
 from jaxopt_rbo.sweeps import axes, execution, program
+from jaxopt_rbo.sweeps.axes import as_axis
+from jaxopt_rbo.sweeps.execution import plan_for
+from jaxopt_rbo.sweeps.program import trace
 
 
 def descend(rate, key, rule=optax.sgd):
@@ -145,3 +150,26 @@ def test_on_an_accelerator_the_width_fits_the_memory():
 def test_misuse_is_named(call, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         call()
+
+
+def test_integer_arithmetic_that_would_overflow_is_pythons():
+    with jax.enable_x64(False):
+        square = rbo.sweep(lambda n: 1 / (n * n), n=[10, 100_000])
+        mixed = rbo.sweep(lambda n, m: 1 / (n * m + 1), n=[1, 60_000], m=[60_000])
+    np.testing.assert_allclose(square.results, [1e-2, 1e-10], rtol=1e-6)
+    np.testing.assert_allclose(mixed.results[:, 0], [1 / 60_001, 1 / 3.6e9], rtol=1e-6)
+
+
+def test_draws_follow_jaxs_setting_for_random_bits():
+    def draw(seed):
+        return jax.random.uniform(jax.random.key(seed), (3,))
+
+    for partitionable in (True, False):
+        with jax.threefry_partitionable(partitionable):
+            np.testing.assert_array_equal(rbo.sweep(draw, seed=[1]).results[0], draw(1))
+
+
+def test_a_device_that_does_not_report_its_memory_gets_a_plan():
+    device = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    program = trace(lambda a: 2 * a, {}, {"a": as_axis("a", range(100))})
+    assert plan_for(program, 100, [device], 1).width == 128
