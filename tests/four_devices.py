@@ -183,6 +183,26 @@ def test_a_plain_call_keeps_sharded_columns(put):
     assert_allclose(sol.x, left @ right, atol=1e-3)
 
 
+def test_a_manifolds_methods_keep_a_sharded_point(put):
+    given = normal(4096, 4)
+    x = STIEFEL.nearest(u := put(given, "d"))
+    assert STIEFEL.contains(x)
+    assert_sharded_alike([x, STIEFEL.retract(x, STIEFEL.project(x, u))], [u, u])
+    assert_allclose(x, STIEFEL.nearest(given), atol=1e-6)
+
+
+def test_a_sweep_runs_under_a_mesh(put):
+    data = put(TARGETS, "d")
+    if data.sharding.mesh.explicit_axes:
+        with pytest.raises(ValueError, match="Take it off the mesh"):
+            rbo.sweep(lambda a: a * data, a=[1.0])
+        data = jax.device_get(data)
+    grid = rbo.sweep(
+        lambda a: rbo.minimize(ridge, ZEROS, (INPUTS, a * data), tol=1e-4).x, a=[1.0, 2]
+    )
+    assert_allclose(grid.results, [FIT, 2 * FIT], atol=1e-3)
+
+
 def test_an_objective_may_name_its_explicit_shardings():
     def fn(w, inputs):
         return jnp.mean((jnp.dot(inputs, w, out_sharding=P()) - 1) ** 2)

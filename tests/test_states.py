@@ -22,6 +22,10 @@ CASES = {name: (make, START) for name, make in SOLVERS.items()} | {
     "link": (lambda: rbo.hypergradient_link(PROBLEM, START), START),
     "wide kronecker": (lambda: rbo.kronecker_ngd(0.1), {"w": np.ones((130, 3), np.float32)}),
     "half": (lambda: rbo.riemannian(optax.adam(0.1), SPHERE), {"w": UNIT.astype(jnp.bfloat16)}),
+    "arrays in a manifold": (
+        lambda: rbo.riemannian(optax.sgd(0.1), rbo.GeneralizedStiefel(np.eye(3))),
+        {"w": UNIT[:, None]},
+    ),
     "curved dog": (lambda: rbo.riemannian(rbo.dog(0.1), SPHERE), {"w": UNIT}),
 }
 
@@ -75,9 +79,7 @@ def test_a_solver_can_be_donated_and_then_made_again():
     for _ in range(2):
         tx, x = rbo.dog(3e-4), jnp.zeros(1)
         assert_allclose(tx.update(x + 1, tx.init(x), x)[0], -3e-4)
-        for leaf in jax.tree.leaves((tx, rbo.slgh())):
-            if isinstance(leaf, jax.Array):
-                leaf.delete()
+        jax.jit(lambda tx: tx, donate_argnums=0)(tx)
 
 
 @pytest.mark.parametrize("name", ["minimize", "solve", "minimax", "search", "infer"])

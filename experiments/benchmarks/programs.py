@@ -43,9 +43,9 @@ def of_a_new_size(k: int) -> rbo.Solution:
 def many_calls(different: bool) -> list[str]:
     compiled: list[str] = []
 
-    def listen(event: str, *_: Any, fun_name: str = "", **__: Any) -> None:
-        if event.endswith("backend_compile_duration") and "rbo_" in fun_name:
-            compiled.append(fun_name)
+    def listen(event: str, duration_secs: float, **facts: Any) -> None:
+        if event.endswith("backend_compile_duration") and "rbo_" in facts["fun_name"]:
+            compiled.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     call = of_a_new_size if different else tune

@@ -24,7 +24,7 @@ from jaxopt_rbo.linalg.meshes import in_automatic_axes, in_turn, spec_of
 from jaxopt_rbo.loop.inputs import require_floats
 from jaxopt_rbo.manifolds.base import ROUGH_TOLERANCE, Frame, Manifold, is_false, roughly
 from jaxopt_rbo.manifolds.euclidean import is_curved
-from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.layout import Layout, Sealed, variables_of
 from jaxopt_rbo.manifolds.packing import Packing
 from jaxopt_rbo.programs.cache import call_compiled
 
@@ -54,6 +54,8 @@ def riemannian(
             declares, or else Euclidean.
     """
     check_optimiser(tx, "tx")
+    if any(map(eqx.is_array, jax.tree.leaves(manifold))):
+        manifold = Sealed(manifold)
     if isinstance(method := module_of(tx), SelfEvaluating):
         return as_transformation(dataclasses.replace(method, manifold=manifold))
     return as_transformation(Riemannian(tx, manifold))

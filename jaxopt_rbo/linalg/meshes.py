@@ -134,7 +134,7 @@ def in_automatic_axes(
         specs_of: gives the shardings that its result's arrays are to have, as a pytree prefix.
     """
     context = jax.sharding.get_abstract_mesh()
-    avals = [jax.typeof(a) for a in jax.tree.leaves(args) if eqx.is_array(a)]
+    avals = [jax.typeof(a) for a in jax.tree.leaves(args) if isinstance(a, Array)]
     if (mesh := context if context.explicit_axes else _explicit_mesh(avals)) is None:
         return fn(*args)
     automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))

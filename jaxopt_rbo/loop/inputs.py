@@ -77,7 +77,7 @@ def require_floats(params: PyTree, name: str) -> None:
 
 
 def as_setting(value: ArrayLike, name: str, *, zero_allowed: bool = False) -> Array:
-    """A positive scalar as a float array, so that changing it neither recompiles nor stops vmap."""
+    """A positive scalar that JAX will trace, so that a new one neither compiles nor stops vmap."""
     if callable(value) or isinstance(value, str) or np.ndim(value):
         raise TypeError(f"{name} must be one number, got {value!r}. To try several, use jax.vmap.")
     if not isinstance(value, jax.core.Tracer):
@@ -102,10 +102,9 @@ def as_count(value: Any, name: str, *, least: int = 0) -> Array:
     return _constant(count, np.dtype(np.int32))
 
 
-def _constant(value: float, dtype: np.dtype) -> Array:
-    """A new array each time, since a user may donate the solver that holds it."""
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(np.asarray(value, dtype))
+def _constant(value: float, dtype: np.dtype) -> Any:
+    """A NumPy scalar. Donating a solver cannot delete one, and `nnx.Optimizer` accepts it."""
+    return dtype.type(value)
 
 
 def as_draws(key: Any, n: Any) -> tuple[Array, tuple[int, ...]]:

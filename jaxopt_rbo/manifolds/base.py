@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import beside, dot, is_half, safe_sqrt, widened
 from jaxopt_rbo.linalg.keys import as_key
+from jaxopt_rbo.linalg.meshes import in_automatic_axes, spec_of
 
 Shape = tuple[int, ...]
 
@@ -257,6 +259,13 @@ def _compiled(method: Callable[..., Any]) -> Callable[..., Any]:
     return eqx.filter_jit(method)
 
 
+def _spec_beside(x: Array, result: Any) -> PartitionSpec:
+    """A point or a vector is sharded as x is, and a number for each point as the points are."""
+    if not eqx.is_array(result) or x.shape[: result.ndim] != result.shape:
+        return PartitionSpec()
+    return PartitionSpec(*tuple(spec_of(x))[: result.ndim])
+
+
 def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     @functools.wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
@@ -280,8 +289,18 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
         is_own = type(self).__module__.startswith("jaxopt_rbo.")
         call = _compiled(method) if is_own and not is_traced else method
         arguments |= {name: beside(a, deepest).astype(dtype) for name, a in arrays.items()}
+        x = arguments["x"]
+
         with roughly(is_rough):
-            return call(self, **arguments)
+            result = in_automatic_axes(
+                lambda named: call(self, **named), (arguments,), functools.partial(_spec_beside, x)
+            )
+        is_spread = (
+            not isinstance(x, jax.core.Tracer)
+            and not x.is_fully_replicated
+            and getattr(result, "shape", None) == x.shape
+        )
+        return jax.device_put(result, x.sharding) if is_spread else result
 
     return converted
 

@@ -62,6 +62,13 @@ class ManifoldTree(eqx.Module):
     manifold: PyTree = None
 
 
+class Sealed:
+    """Manifolds whose arrays no pytree shows. `nnx.Optimizer` refuses an optimiser with any."""
+
+    def __init__(self, manifold: PyTree) -> None:
+        self.manifold = manifold
+
+
 class Assigned(eqx.Module):
     """A manifold for each variable of a point, in order."""
 
@@ -190,7 +197,7 @@ def _label(name: str, path: Path) -> str:
 
 
 def _unwrapped(spec: PyTree) -> PyTree:
-    return _unwrapped(spec.manifold) if isinstance(spec, ManifoldTree) else spec
+    return _unwrapped(spec.manifold) if isinstance(spec, ManifoldTree | Sealed) else spec
 
 
 def _given(spec: PyTree, point: PyTree, leaves: dict[Path, Array], name: str) -> dict[Path, Any]:

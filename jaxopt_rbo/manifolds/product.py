@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.linalg.dense import is_half, safe_sqrt, widened
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.manifolds.base import roughly
+from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, ManifoldTree, as_point, variables_of
 
 
@@ -32,9 +33,12 @@ class Product(ManifoldTree):
             return Layout.of(x, self.manifold, "x").contains(variables_of(x))
 
     def nearest(self, x: PyTree) -> PyTree:
-        """x with each variable at the nearest point of its manifold."""
+        """x with each variable at the nearest point of its manifold. Flat ones keep their dtype."""
         layout, points = self._map("nearest", _widened(x))
-        return layout.rebuild(points)
+        kept = {path: leaf for path, leaf in jax.tree.leaves_with_path(x) if is_half(leaf)}
+        paths = [path for path, _ in jax.tree.leaves_with_path(layout.tangent_tree(points))]
+        rows = zip(layout.manifolds, paths, points, strict=True)
+        return layout.rebuild([a if is_curved(m) else kept.get(path, a) for m, path, a in rows])
 
     def inner(self, x: PyTree, u: PyTree, v: PyTree) -> Array:
         return _total(self._map("inner", x, u, v)[1])

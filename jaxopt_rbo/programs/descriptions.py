@@ -1,5 +1,6 @@
 """Hashable descriptions of Python code that is not traced at each call, such as an optax rule."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -97,7 +98,7 @@ def _contents(cell: types.CellType) -> list[Any]:
 
 
 def _globals_of(fn: types.FunctionType) -> Iterator[Any]:
-    """The globals that a function names, and the attributes that it may read of users' modules."""
+    """The globals that a function names, and the attributes that it may read of other modules."""
     names = list(dict.fromkeys(_names_in(fn.__code__)))
     spaces, modules = [fn.__globals__], set()
     values = [value for cell in fn.__closure__ or () for value in _contents(cell)]
@@ -107,7 +108,7 @@ def _globals_of(fn: types.FunctionType) -> Iterator[Any]:
         yield from found
         for value in (*found, *values):
             is_new = isinstance(value, types.ModuleType) and value not in modules
-            if is_new and not _is_library(value.__name__):
+            if is_new and value.__name__.partition(".")[0] not in _LIBRARIES:
                 modules.add(value)
                 spaces.append(vars(value))
 
@@ -150,6 +151,24 @@ def _is_fixed(item: Any) -> bool:
     if not (callable(item) and name and _is_library(module)):
         return False
     return isinstance(item, type) or getattr(sys.modules.get(module or ""), name, None) is item
+
+
+def functions_reached(item: Any) -> Iterator[types.FunctionType]:
+    """The Python functions that an object may call, but for installed packages' globals."""
+    seen, waiting = {}, [item]
+    while waiting:
+        item = waiting.pop()
+        is_long = isinstance(item, tuple | list | set | dict) and len(item) > _LARGEST_SETTING
+        if id(item) in seen or is_long or eqx.is_array_like(item) or _is_fixed(item):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, types.FunctionType):
+            yield item
+            if "site-packages" in item.__code__.co_filename:
+                waiting += [value for cell in item.__closure__ or () for value in _contents(cell)]
+                continue
+        with contextlib.suppress(OpaqueError):
+            waiting += _parts(item)[1]
 
 
 def array_bytes(array: Any) -> bytes:

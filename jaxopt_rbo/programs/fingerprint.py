@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 import weakref
 from collections.abc import Hashable, Iterable
@@ -19,7 +20,7 @@ OWN_PREFIX = "rbo_"
 """The start of the names of our compiled programs. They take all their data as arguments."""
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_LIBRARY_FOLDERS = str(Path(jax.__file__).parent), str(Path(__file__).parent.parent)
+_LIBRARY_FOLDERS = f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}"
 
 
 class Summary(NamedTuple):
@@ -28,6 +29,8 @@ class Summary(NamedTuple):
     """The Python functions that it calls as it runs, which no digest can describe."""
     rules: frozenset[str]
     """Where users' functions with custom derivatives are defined. The digest lacks those rules."""
+    bodies: frozenset[str]
+    """The same for the bodies of its loops, branches and checkpoints."""
     has_constants: bool
     """Whether it, or a function that a user has jitted in it, closes over arrays."""
     equations: int
@@ -63,25 +66,28 @@ def summarise(program: Any) -> Summary:
         return digest([item]) if isinstance(item, np.ndarray) else repr(item)
 
     lines = [text((jaxpr.constvars, jaxpr.invars))]
-    rules, callbacks = set(), []
+    rules, bodies, callbacks = set(), set(), []
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         lines.append(name + text((equation.invars, equation.outvars, sorted(params.items()))))
         if is_own(equation):
             # It has differentiated its objective already, so its digest covers those rules.
-            inner[-1] = inner[-1]._replace(rules=frozenset(), has_constants=False)
+            inner[-1] = inner[-1]._replace(
+                rules=frozenset(), bodies=frozenset(), has_constants=False
+            )
         elif "callback" in params:
             callbacks.append(identify_callback(params["callback"]))
         elif name.startswith(("custom_jvp_call", "custom_vjp_call")):
-            source = params["call_jaxpr"].jaxpr.debug_info.func_src_info or ""
-            if not source.partition(" at ")[2].startswith(_LIBRARY_FOLDERS):
-                rules.add(source)
+            rules |= _users_sources([params["call_jaxpr"]])
+        elif equation.primitive is not core.primitives.jit_p:
+            bodies |= _users_sources([*params.values(), *params.get("branches", ())])
     lines.append(text(jaxpr.outvars))
     sizes = (getattr(var.aval, "size", 0) for e in jaxpr.eqns for var in e.outvars)
     _SUMMARIES[program] = summary = Summary(
         digest([_ADDRESS.sub("", "\n".join(lines)), *constants]),
         (*callbacks, *(callback for part in inner for callback in part.callbacks)),
         frozenset(rules).union(*(part.rules for part in inner)),
+        frozenset(bodies).union(*(part.bodies for part in inner)),
         bool(constants) or any(part.has_constants for part in inner),
         len(jaxpr.eqns) + sum(part.equations for part in inner),
         sum(sizes) + sum(part.entries for part in inner),
@@ -89,6 +95,15 @@ def summarise(program: Any) -> Summary:
         or any(p.diverges for p in inner),
     )
     return summary
+
+
+def _users_sources(params: list[Any]) -> set[str]:
+    """The file and line of each user's function that was traced to one of these jaxprs."""
+    jaxprs = (
+        getattr(p, "jaxpr", p) for p in params if isinstance(p, core.Jaxpr | core.ClosedJaxpr)
+    )
+    places = {(jaxpr.debug_info.func_src_info or "").partition(" at ")[2] for jaxpr in jaxprs}
+    return {place for place in places if not place.startswith(_LIBRARY_FOLDERS)}
 
 
 def is_own(equation: core.JaxprEqn) -> bool:

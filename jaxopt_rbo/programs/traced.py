@@ -1,6 +1,7 @@
 """A function as it behaves now: its jaxpr, and apart from that the data that it has read."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,12 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import util as jax_util
 from jax.extend import core
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import inline, open_jaxpr, rename
 from jaxopt_rbo.linalg.meshes import in_explicit_axes
-from jaxopt_rbo.programs.descriptions import Identified, OpaqueError, describe
+from jaxopt_rbo.programs.descriptions import Identified, OpaqueError, describe, functions_reached
 from jaxopt_rbo.programs.fingerprint import is_own, summarise
 
 _VARYING = "vma", "manual_axis_type"
@@ -62,8 +64,10 @@ class Traced(eqx.Module):
             return outputs
 
         jaxpr, constants = _without_data(jax.make_jaxpr(flat)(*arrays))
+        if _forget_bodies((fn, statics), summarise(jaxpr).bodies):
+            jaxpr, constants = _without_data(jax.make_jaxpr(lambda *a: flat(*a))(*arrays))
         count = len(split(jax.tree.leaves(bound))[0])
-        return cls(Code(jaxpr, *results[0]), [*constants, *arrays[:count]])
+        return cls(Code(jaxpr, *results[-1]), [*constants, *arrays[:count]])
 
     @classmethod
     def with_rules(
@@ -111,6 +115,23 @@ def filled(statics: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
     """The inverse of `split`."""
     remaining = iter(arrays)
     return [next(remaining) if leaf is None else leaf for leaf in statics]
+
+
+def _forget_bodies(roots: Any, places: frozenset[str]) -> bool:
+    """Make JAX trace the named bodies of loops again, and say whether there are any.
+
+    It keeps a trace for as long as the function lives, with the globals that it read then. It has
+    no public way to drop one.
+    """
+    bodies = [
+        fn
+        for fn in (functions_reached(roots) if places else ())
+        if f"{fn.__code__.co_filename}:{fn.__code__.co_firstlineno}" in places
+    ]
+    for cache, body in itertools.product(list(getattr(jax_util, "_caches", ())), bodies):
+        if hasattr(cache, "evict_weakref"):
+            cache.evict_weakref(body)
+    return bool(bodies)
 
 
 def _without_data(closed: Any) -> tuple[core.Jaxpr, list[Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
 from jaxopt_rbo.loop.progress import open_bar
 from jaxopt_rbo.programs.fingerprint import digest
@@ -54,7 +55,14 @@ def sweep(
     """
     if not callable(run) or not axes:
         raise TypeError("Call sweep(run, name=values, ...), with a function and at least one axis.")
-    grid = _Grid(run, {name: as_axis(name, values) for name, values in axes.items()})
+    # A sweep lays its lanes over the devices itself, whatever mesh the caller has set.
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    with jax.set_mesh(Mesh(np.empty((), object), ())) if is_set else contextlib.nullcontext():
+        grid = _Grid(run, {name: as_axis(name, values) for name, values in axes.items()})
+        return _complete(grid, checkpoint, progress)
+
+
+def _complete(grid: "_Grid", checkpoint: str | os.PathLike[str] | None, progress: bool) -> Sweep:
     store = Checkpoint(checkpoint, grid.description()) if checkpoint else None
     if store is not None:
         grid.resume(store)

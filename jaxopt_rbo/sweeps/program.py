@@ -102,6 +102,11 @@ def trace(run: Callable[..., Any], fixed: dict[str, Any], stacked: dict[str, Axi
     traced = Traced.of(lane, tuple(shapes))
     if any(isinstance(array, jax.core.Tracer) for array in traced.data):
         raise RuntimeError("rbo.sweep cannot run under jit, vmap or grad. There, use jax.vmap.")
+    if any(jax.typeof(array).sharding.mesh.explicit_axes for array in traced.data):
+        raise ValueError(
+            "rbo.sweep copies its data to every device, but run closes over an array on a mesh "
+            "with explicit axes. Take it off the mesh with jax.device_get."
+        )
     return Program(traced.code, traced.data, outputs[0])
 
 

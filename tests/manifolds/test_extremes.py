@@ -166,7 +166,6 @@ def test_geometry_asks_for_exact_products():
         (lambda: rbo.Couplings([1, 2]).contains(np.eye(3)), ValueError, "rows has 2 sums"),
         (lambda: rbo.FixedRank(3).contains(np.eye(2)), ValueError, "cannot have rank 3"),
         (lambda: rbo.Grassmann().contains(np.eye(2, dtype=complex)), TypeError, "complex128"),
-        (lambda: BALL.contains(jnp.zeros(2, jnp.float16)), TypeError, "float16"),
     ],
 )
 def test_mistakes_are_named(mistake, error, words):

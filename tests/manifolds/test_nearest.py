@@ -45,8 +45,9 @@ def test_nearest_agrees_with_published_values():
     assert_allclose(found[0], [1, 0.7607, 0.1573], atol=1e-4)
     wide = RNG.normal(size=(3, 7))
     assert_allclose(STIEFEL.nearest(wide), scipy.linalg.polar(wide)[0], atol=1e-12)
-    both = rbo.Product({"a": rbo.Sphere()}).nearest({"a": [3, 4], "b": [3, 4]})
-    assert_allclose([both["a"], both["b"]], [[0.6, 0.8], [3, 4]])
+    both = rbo.Product({"a": rbo.Sphere()}).nearest({"a": [3, 4], "b": jnp.bfloat16([3, 4])})
+    assert both["b"].dtype == jnp.bfloat16
+    assert_allclose([both["a"], np.float32(both["b"])], [[0.6, 0.8], [3, 4]])
 
 
 @pytest.mark.parametrize("manifold", [STIEFEL, rbo.Grassmann()], ids=["stiefel", "grassmann"])

@@ -30,7 +30,7 @@ def test_the_factors_learn_the_inverse_covariance_of_the_gradients():
 
     def step(state, gradient):
         state = tx.update(gradient, state)[1]
-        return state, state.factors[0].covariance_times(jnp.eye(6))
+        return state, jnp.kron(*(side.T @ side for side in state.factors[0]))
 
     learned = jax.lax.scan(step, tx.init(gradients[0]), gradients)[1].mean(0)
     whitened = np.linalg.eigvals(learned @ np.kron(left @ left.T, right @ right.T)).real

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import types
 import weakref
 
@@ -133,9 +134,16 @@ class Shifted(rbo.Euclidean):
         return x + u + (u != 0) * (SETTINGS["target"] - 1)
 
 
+def add_target(total, _):
+    return total + SETTINGS["target"], None
+
+
+CHECKPOINTED = jax.checkpoint(lambda x: gap(x, SETTINGS["target"]))
 SCHEDULED = optax.sgd(lambda step: SETTINGS["target"] / 2)
 WIDE = np.zeros(5000)
 READERS = {
+    "scan": lambda: minimiser(lambda x: gap(x, jax.lax.scan(add_target, 0.0, length=1)[0])),
+    "checkpoint": lambda: minimiser(CHECKPOINTED),
     "schedule": lambda: one_step(solver=SCHEDULED),
     "schedule with data": lambda: one_step(
         solver=optax.sgd(lambda step: jnp.asarray(WIDE + SETTINGS["target"])[step] / 2)
@@ -170,6 +178,13 @@ def test_other_code_of_a_users_is_read_afresh_too(name, monkeypatch):
     for target in (1.0, 3.0, 1.0):
         monkeypatch.setitem(SETTINGS, "target", target)
         assert_allclose(READERS[name](), target, atol=1e-4)
+
+
+def test_a_schedule_may_read_the_environment(monkeypatch):
+    solver = optax.sgd(lambda step: float(os.environ["RATE"]))
+    for rate in (0.5, 1.5):
+        monkeypatch.setenv("RATE", str(rate))
+        assert_allclose(one_step(solver=solver), 2 * rate)
 
 
 def test_a_manifold_rule_is_asked_again():
