@@ -138,7 +138,11 @@ def as_real(value: ArrayLike, name: str) -> Array:
         given = np.asarray(value)
         dtype = float if given.dtype.kind in "biu" else given.dtype
         value = given.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
-    array = jnp.asarray(value)
+    array = inner = jnp.asarray(value)
+    while isinstance(inner, jax.core.Tracer) and hasattr(inner, "batch_dim"):
+        inner = inner.val
+    if isinstance(inner, np.ndarray):
+        array = jnp.copy(array)  # JAX 0.12 cannot hand a NumPy array under `vmap` to a custom rule.
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array.astype(float)
     if array.dtype not in (jnp.float32, jnp.float64):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
@@ -17,7 +18,7 @@ from jaxopt_rbo.programs.fingerprint import OWN_PREFIX
 from jaxopt_rbo.programs.traced import Traced, filled, split
 
 MAX_PROGRAMS = 32
-"""Each holds up to about a thousand memory maps, and Linux ends a process that has 65,530."""
+"""Each holds hundreds of memory maps, and Linux ends a process that has 65,530."""
 _SHARED_ENTRIES = 2**14
 """An array this large is passed once, though both objectives of a bilevel problem read it."""
 
@@ -52,7 +53,13 @@ def call_compiled(name: str, program: Callable[..., Result], *args: PyTree) -> R
     none, it is traced again and looked up by that trace.
     """
     classes: dict[type, None] = {}
-    leaves, structure = jax.tree.flatten(args, lambda node: bool(classes.setdefault(type(node))))
+
+    def note(node: Any) -> bool:
+        if not eqx.is_array(node):
+            classes[type(node)] = None
+        return False
+
+    leaves, structure = jax.tree.flatten(args, is_leaf=note)
     arrays, statics = split(leaves)
     try:
         description = describe((program, statics, list(classes)))

@@ -96,6 +96,14 @@ def test_attributes_mutable_args_and_jitted_closures_are_data(compilations):
     assert not compilations
 
 
+def test_numpy_and_jax_arrays_share_a_program(compilations):
+    on_device = jnp.ones(2)
+    minimiser(gap, np.ones(2))
+    compilations.clear()
+    assert_allclose(minimiser(gap, on_device), 1, atol=1e-4)
+    assert not compilations
+
+
 def test_an_array_changed_in_place_is_read_again(tmp_path):
     data = np.array([1.0, 2.0])
 
