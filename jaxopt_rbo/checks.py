@@ -17,7 +17,7 @@ from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.inputs import as_args
-from jaxopt_rbo.loop.statement import Goal, Start, state
+from jaxopt_rbo.loop.statement import Goal, Start, statement_of
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
@@ -133,7 +133,7 @@ def _setup(
     """The objective, the chart at x, and for each leaf a random direction as long as it."""
     x = as_point(x, "x")
     Layout.of(x, manifold, "x").require(x)
-    statement, _ = state([Goal(fn, "fn")], [Start(x, manifold, "x")], as_args(args))
+    statement, _ = statement_of([Goal(fn, "fn")], [Start(x, manifold, "x")], as_args(args))
     objective = Objective(statement, packed=False)
     chart = objective.chart(objective.start)
     extent = chart.extent()

@@ -34,7 +34,8 @@ class SelfEvaluating(eqx.Module):
     """For `update`; `rbo.riemannian` sets it."""
 
     @abc.abstractmethod
-    def first_state(self, x: PyTree) -> SolverState: ...
+    def first_state(self, x: PyTree) -> SolverState:
+        """The optax state at a point that has been checked."""
 
     @abc.abstractmethod
     def advance(
@@ -72,10 +73,8 @@ class SelfEvaluating(eqx.Module):
 def _update(
     statement: Statement, solver: SelfEvaluating, state: SolverState
 ) -> tuple[PyTree, SolverState]:
-    objective, solver = (
-        Objective(statement),
-        dataclasses.replace(solver, manifold=statement.manifolds[0]),
-    )
+    objective = Objective(statement)
+    solver = dataclasses.replace(solver, manifold=statement.manifolds[0])
     fresh = jax.eval_shape(solver.first_state, statement.points[0])
     point, memory, report = solver.advance(objective, objective.start, with_modules(state, fresh))
     moves = jax.tree.map(jnp.subtract, point, objective.start)

@@ -124,7 +124,9 @@ class Riemannian(eqx.Module):
         # A Python number that changes at each step must not compile a program at each.
         arrays = jax.tree.leaves((updates, state, extra_args))
         if all(eqx.is_array(a) and not isinstance(a, jax.core.Tracer) for a in arrays):
-            moves, state, is_near = call_compiled("riemannian", _step_on_mesh, *job)
+            moves, state, is_near = call_compiled(
+                "riemannian", _step_on_mesh, *job, quick_to_trace=True
+            )
         else:
             moves, state, is_near = _step_on_mesh(*job)
         if is_false(is_near):
@@ -193,9 +195,8 @@ def _step(
         )
 
     def replaced(tree: PyTree, arrays: Iterable[Array]) -> PyTree:
-        return jax.tree.map_with_path(
-            dict(zip((paths[i] for i in moving), arrays, strict=True)).get, tree
-        )
+        by_path = dict(zip((paths[i] for i in moving), arrays, strict=True))
+        return jax.tree.map_with_path(by_path.get, tree)
 
     def pull(manifold: Manifold, frame: Frame, euclidean: Array) -> tuple[Array, Array]:
         with roughly():
@@ -205,9 +206,8 @@ def _step(
         # A retraction also takes a point that is slightly off its manifold back to it.
         return jnp.where(is_near, frame.retract(frame.project(m)) - frame.point, jnp.nan)
 
-    slopes, near = zip(
-        *in_turn(pull, packing.for_packs(spaces), frames, packs_of(updates)), strict=True
-    )
+    pulled = in_turn(pull, packing.for_packs(spaces), frames, packs_of(updates))
+    slopes, near = zip(*pulled, strict=True)
     gradients = replaced(updates, packing.unpack(slopes))
     point = jax.tree.unflatten(jax.tree.structure(params), leaves)
     steps, state = ask_rule(tx, gradients, state, point, manifolds, extra_args)

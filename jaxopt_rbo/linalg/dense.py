@@ -147,7 +147,7 @@ def as_real(value: ArrayLike, name: str) -> Array:
         return array.astype(float)
     if array.dtype not in (jnp.float32, jnp.float64):
         is_complex = jnp.issubdtype(array.dtype, jnp.complexfloating)
-        cast = "Cast it to float32; on a manifold M, M.nearest(x) does that and mends the rounding"
+        cast = "Cast it to float32; on a curved manifold M, take M.nearest(x)"
         fix = "Split it into real and imaginary parts" if is_complex else cast
         raise TypeError(f"{name} has dtype {array.dtype}; only float32 and float64 work. {fix}.")
     return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array

@@ -98,7 +98,7 @@ class Statement(eqx.Module):
         return dataclasses.replace(layout, packing=packing)
 
 
-def state(
+def statement_of(
     goals: Sequence[Goal], starts: Sequence[Start], args: tuple[Any, ...], settings: PyTree = ()
 ) -> tuple[Statement, PyTree]:
     """Check and trace a problem, and the helpers among the settings."""
@@ -152,9 +152,8 @@ def state(
         settings = jax.tree.map(helper, settings, is_leaf=lambda node: isinstance(node, Helper))
     manifolds = tuple(Assigned(layout.manifolds) for layout in layouts)
     sharded = tuple(tuple(map(sharded_axis, variables_of(point))) for point in points)
-    return Statement(
-        objectives, batches if has_batches else None, points, manifolds, sharded
-    ), settings
+    statement = Statement(objectives, batches if has_batches else None, points, manifolds, sharded)
+    return statement, settings
 
 
 def _scalar(goal: Goal, *inputs: Any) -> Any:
@@ -169,7 +168,7 @@ def run_program(
     *settings: PyTree,
 ) -> Result:
     """`program(statement, *settings)`, compiled."""
-    statement, settings = state(goals, starts, args, settings)
+    statement, settings = statement_of(goals, starts, args, settings)
     name = program.__name__.strip("_").removesuffix("_program")
     return call_compiled(name, _on_mesh, program, statement, settings)
 

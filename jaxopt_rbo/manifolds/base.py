@@ -290,17 +290,13 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
         call = _compiled(method) if is_own and not is_traced else method
         arguments |= {name: beside(a, deepest).astype(dtype) for name, a in arrays.items()}
         x = arguments["x"]
-
+        specs = functools.partial(_spec_beside, x)
         with roughly(is_rough):
-            result = in_automatic_axes(
-                lambda named: call(self, **named), (arguments,), functools.partial(_spec_beside, x)
-            )
-        is_spread = (
-            not isinstance(x, jax.core.Tracer)
-            and not x.is_fully_replicated
-            and getattr(result, "shape", None) == x.shape
-        )
-        return jax.device_put(result, x.sharding) if is_spread else result
+            result = in_automatic_axes(lambda named: call(self, **named), (arguments,), specs)
+        if isinstance(x, jax.core.Tracer) or x.is_fully_replicated:
+            return result
+        is_point = getattr(result, "shape", None) == x.shape
+        return jax.device_put(result, x.sharding) if is_point else result
 
     return converted
 

@@ -13,9 +13,9 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from jaxopt_rbo.programs.descriptions import OpaqueError, describe
+from jaxopt_rbo.programs.descriptions import OpaqueError, callables_reached, describe
 from jaxopt_rbo.programs.fingerprint import OWN_PREFIX
-from jaxopt_rbo.programs.traced import Traced, filled, split
+from jaxopt_rbo.programs.traced import Traced, filled, forget_traces, split
 
 MAX_PROGRAMS = 32
 """Each holds hundreds of memory maps, and Linux ends a process that has 65,530."""
@@ -25,6 +25,7 @@ _SHARED_ENTRIES = 2**14
 Result = TypeVar("Result")
 
 _PROGRAMS: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_RECENT: collections.deque[int] = collections.deque(maxlen=MAX_PROGRAMS)
 _LOCK = threading.Lock()
 _BODY: contextvars.ContextVar[Callable[..., PyTree]] = contextvars.ContextVar("body")
 """What the call in progress would trace. The cache must not hold that, since it holds data."""
@@ -46,11 +47,14 @@ def remembered(key: Hashable, build: Callable[[], Result]) -> Result:
     return program
 
 
-def call_compiled(name: str, program: Callable[..., Result], *args: PyTree) -> Result:
+def call_compiled(
+    name: str, program: Callable[..., Result], *args: PyTree, quick_to_trace: bool = False
+) -> Result:
     """`jax.jit(program)(*args)`, with whatever is no array static, and never stale.
 
     The program is looked up by a description of its code and its static arguments. If there is
-    none, it is traced again and looked up by that trace.
+    none, it is traced again and looked up by that trace. So is one that is
+    `quick_to_trace`, until its description recurs: a number in its code may change at every call.
     """
     classes: dict[type, None] = {}
 
@@ -74,10 +78,14 @@ def call_compiled(name: str, program: Callable[..., Result], *args: PyTree) -> R
     distinct = [array if sources[k] == k else None for k, array in enumerate(arrays)]
 
     def body(distinct: list[Any]) -> Result:
+        forget_traces(callables_reached((statics, list(classes))))
         arrays = [distinct[source] for source in sources]
         return program(*jax.tree.unflatten(structure, filled(statics, arrays)))
 
     key = description, structure, tuple(sources), tuple(map(jax.typeof, arrays))
+    if quick_to_trace and hash(key) not in _RECENT:
+        _RECENT.append(hash(key))
+        return _call_retraced(name, Traced.of(program, (), *args))
     return _run(remembered(key, functools.partial(_jitted, name)), body, distinct)
 
 

@@ -14,6 +14,16 @@ import jax
 import numpy as np
 
 _LIBRARIES = {"equinox", "flax", "jax", "jaxlib", "jaxopt_rbo", "numpy", "optax", "scipy"}
+_PURE_MODULES = {
+    "builtins",
+    "collections",
+    "dataclasses",
+    "functools",
+    "math",
+    "operator",
+    "typing",
+}
+_IMPURE_NAMES = {"eval", "getattr", "globals", "load", "loadtxt", "open", "vars"}
 _LARGEST_SETTING = 1024
 """An array of more entries than this is data, which a description must not hold."""
 
@@ -59,10 +69,12 @@ def _describe(item: Any, seen: dict[int, tuple[int, Any]]) -> Hashable:
     return label, *(_describe(part, seen) for part in parts)
 
 
-def _parts(item: Any) -> tuple[Hashable, list[Any]]:
+def _parts(item: Any, strict: bool = True) -> tuple[Hashable, list[Any]]:
     if isinstance(item, types.FunctionType):
         cells = [value for cell in item.__closure__ or () for value in _contents(cell)]
         read = [] if _is_library_code(item) else list(_globals_of(item))
+        if strict and not _is_library_code(item) and _may_look_outside(item, [*cells, *read]):
+            raise OpaqueError
         return item.__code__, [*cells, item.__defaults__, item.__kwdefaults__, *read]
     if isinstance(item, type):
         own = [vars(base) for base in item.__mro__ if not _is_library(base.__module__)]
@@ -86,6 +98,18 @@ def _parts(item: Any) -> tuple[Hashable, list[Any]]:
     return "instance", [type(item), vars(item)]
 
 
+def _may_look_outside(fn: types.FunctionType, read: list[Any]) -> bool:
+    """Whether a function may read what it does not name, such as a file or the environment."""
+
+    def is_impure(value: Any) -> bool:
+        is_module = isinstance(value, types.ModuleType)
+        module = value.__name__ if is_module else getattr(value, "__module__", None)
+        package = str(module).partition(".")[0]
+        return package in sys.stdlib_module_names and package not in _PURE_MODULES
+
+    return not _IMPURE_NAMES.isdisjoint(_names_in(fn.__code__)) or any(map(is_impure, read))
+
+
 def _fields(item: Any) -> list[Any]:
     return [getattr(item, field.name, None) for field in dataclasses.fields(item)]
 
@@ -98,7 +122,7 @@ def _contents(cell: types.CellType) -> list[Any]:
 
 
 def _globals_of(fn: types.FunctionType) -> Iterator[Any]:
-    """The globals that a function names, and the attributes that it may read of other modules."""
+    """The globals that a function names, and the attributes that it may read of users' modules."""
     names = list(dict.fromkeys(_names_in(fn.__code__)))
     spaces, modules = [fn.__globals__], set()
     values = [value for cell in fn.__closure__ or () for value in _contents(cell)]
@@ -108,7 +132,7 @@ def _globals_of(fn: types.FunctionType) -> Iterator[Any]:
         yield from found
         for value in (*found, *values):
             is_new = isinstance(value, types.ModuleType) and value not in modules
-            if is_new and value.__name__.partition(".")[0] not in _LIBRARIES:
+            if is_new and not _is_library(value.__name__):
                 modules.add(value)
                 spaces.append(vars(value))
 
@@ -153,22 +177,28 @@ def _is_fixed(item: Any) -> bool:
     return isinstance(item, type) or getattr(sys.modules.get(module or ""), name, None) is item
 
 
-def functions_reached(item: Any) -> Iterator[types.FunctionType]:
-    """The Python functions that an object may call, but for installed packages' globals."""
+def callables_reached(item: Any) -> Iterator[Any]:
+    """All that an object may call, but for installed packages' globals."""
     seen, waiting = {}, [item]
     while waiting:
         item = waiting.pop()
         is_long = isinstance(item, tuple | list | set | dict) and len(item) > _LARGEST_SETTING
         if id(item) in seen or is_long or eqx.is_array_like(item) or _is_fixed(item):
             continue
+        if isinstance(item, Identified | jax.stages.Wrapped):
+            continue  # A trace reads nothing more, and a jitted function keeps JAX's behaviour.
         seen[id(item)] = item
-        if isinstance(item, types.FunctionType):
+        if callable(item) and not isinstance(item, type):
             yield item
-            if "site-packages" in item.__code__.co_filename:
-                waiting += [value for cell in item.__closure__ or () for value in _contents(cell)]
-                continue
+        if isinstance(item, types.FunctionType) and is_installed(item):
+            waiting += [value for cell in item.__closure__ or () for value in _contents(cell)]
+            continue
         with contextlib.suppress(OpaqueError):
-            waiting += _parts(item)[1]
+            waiting += _parts(item, strict=False)[1]
+
+
+def is_installed(fn: types.FunctionType) -> bool:
+    return any(folder in fn.__code__.co_filename for folder in ("site-packages", "dist-packages"))
 
 
 def array_bytes(array: Any) -> bytes:

@@ -1,8 +1,10 @@
 """A function as it behaves now: its jaxpr, and apart from that the data that it has read."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+import types
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +17,13 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import inline, open_jaxpr, rename
 from jaxopt_rbo.linalg.meshes import in_explicit_axes
-from jaxopt_rbo.programs.descriptions import Identified, OpaqueError, describe, functions_reached
+from jaxopt_rbo.programs.descriptions import (
+    Identified,
+    OpaqueError,
+    callables_reached,
+    describe,
+    is_installed,
+)
 from jaxopt_rbo.programs.fingerprint import is_own, summarise
 
 _VARYING = "vma", "manual_axis_type"
@@ -76,7 +84,7 @@ class Traced(eqx.Module):
         """`of`, for a function that will be differentiated, so that its custom rules matter."""
         traced = cls.of(fn, inputs, *bound)
         try:
-            rules = _describe_rules(traced.code, [*traced.data, *split(jax.tree.leaves(inputs))[0]])
+            rules = _describe_rules(traced, split(jax.tree.leaves(inputs))[0])
         except jax.errors.UnexpectedTracerError:
             # A rule closes over a traced value, so it cannot outlive the trace that made it.
             traced, rules = cls.of(lambda *values: _afresh(values, fn), inputs, *bound), None
@@ -118,20 +126,24 @@ def filled(statics: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
 
 
 def _forget_bodies(roots: Any, places: frozenset[str]) -> bool:
-    """Make JAX trace the named bodies of loops again, and say whether there are any.
+    """Make JAX trace the stored bodies of loops again, and say whether there may be any."""
 
-    It keeps a trace for as long as the function lives, with the globals that it read then. It has
-    no public way to drop one.
-    """
-    bodies = [
-        fn
-        for fn in (functions_reached(roots) if places else ())
-        if f"{fn.__code__.co_filename}:{fn.__code__.co_firstlineno}" in places
-    ]
-    for cache, body in itertools.product(list(getattr(jax_util, "_caches", ())), bodies):
-        if hasattr(cache, "evict_weakref"):
-            cache.evict_weakref(body)
+    def may_be_body(fn: Any) -> bool:
+        if not isinstance(fn, types.FunctionType) or is_installed(fn):
+            return True  # A wrapper, whose place is that of what it wraps.
+        return f"{fn.__code__.co_filename}:{fn.__code__.co_firstlineno}" in places
+
+    bodies = list(filter(may_be_body, callables_reached(roots))) if places else []
+    forget_traces(bodies)
     return bool(bodies)
+
+
+def forget_traces(functions: Iterable[Any]) -> None:
+    """JAX keeps a trace, with the globals that it read, and has no public way to drop one."""
+    caches = [c for c in getattr(jax_util, "_caches", ()) if hasattr(c, "evict_weakref")]
+    for fn, cache in itertools.product(functions, caches):
+        with contextlib.suppress(TypeError):  # What cannot be hashed has no trace to drop.
+            cache.evict_weakref(fn)
 
 
 def _without_data(closed: Any) -> tuple[core.Jaxpr, list[Any]]:
@@ -167,12 +179,12 @@ def _is_data(equation: core.JaxprEqn, position: int, literal: Any) -> bool:
     return not (is_fill or (name == "pow" and position == 1))
 
 
-def _describe_rules(code: Code, arrays: list[Any]) -> Hashable:
+def _describe_rules(traced: Traced, inputs: list[Any]) -> Hashable:
     """Differentiate until no further custom rule of a user's shows, and describe the results."""
-    fn, summary, known, found = code.call, code.summary, frozenset[str](), []
+    fn, summary, known, found = traced.code.call, traced.code.summary, frozenset[str](), []
     while not summary.rules <= known:
-        fn, known = functools.partial(_slopes, fn), known | summary.rules
-        closed = jax.make_jaxpr(fn)(*arrays)
+        fn, known = functools.partial(_slopes, fn, len(traced.data)), known | summary.rules
+        closed = jax.make_jaxpr(fn)(*traced.data, *inputs)
         if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
             raise jax.errors.UnexpectedTracerError("A custom rule closes over a traced value.")
         describe(closed.consts)  # Data in a rule would be compiled into the program.
@@ -181,11 +193,14 @@ def _describe_rules(code: Code, arrays: list[Any]) -> Hashable:
     return tuple(found)
 
 
-def _slopes(fn: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
-    def total(arrays: PyTree) -> Any:
-        return sum(a.sum().astype(float) for a in fn(*arrays) if eqx.is_inexact_array(a))
+def _slopes(fn: Callable[..., list[Any]], fixed: int, *arrays: Any) -> list[Any]:
+    """A gradient in all arrays but the first few. JAX refuses one in what a rule closes over."""
 
-    return jax.tree.leaves(eqx.filter_grad(total)(arrays))
+    def total(inputs: PyTree) -> Any:
+        outputs = filter(eqx.is_inexact_array, fn(*arrays[:fixed], *inputs))
+        return sum(a.sum().astype(float) for a in outputs)
+
+    return jax.tree.leaves(eqx.filter_grad(total)(arrays[fixed:]))
 
 
 @eqx.filter_custom_vjp

@@ -84,7 +84,7 @@ def test_stiefel_does_not_drift_in_float32():
 def test_methods_convert_lists_and_name_bad_shapes():
     assert_allclose(SPHERE.dist([1, 0], [0, 1]), np.pi / 2)
     with pytest.raises(ValueError, match="Transpose"):
-        STIEFEL.contains(np.eye(2, 3))
+        rbo.GeneralizedStiefel(np.eye(2)).contains(np.eye(2, 3))
     with pytest.raises(ValueError, match="square"):
         SPD.contains(np.eye(2, 3))
     with pytest.raises(ValueError, match="1 axis"):

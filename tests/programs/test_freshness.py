@@ -146,11 +146,18 @@ def add_target(total, _):
     return total + SETTINGS["target"], None
 
 
+PARTIAL = functools.partial(add_target)
 CHECKPOINTED = jax.checkpoint(lambda x: gap(x, SETTINGS["target"]))
 SCHEDULED = optax.sgd(lambda step: SETTINGS["target"] / 2)
 WIDE = np.zeros(5000)
 READERS = {
     "scan": lambda: minimiser(lambda x: gap(x, jax.lax.scan(add_target, 0.0, length=1)[0])),
+    "partial as a body": lambda: minimiser(
+        lambda x: gap(x, jax.lax.scan(PARTIAL, 0.0, length=1)[0])
+    ),
+    "scan in a schedule": lambda: one_step(
+        solver=optax.sgd(lambda step: jax.lax.scan(add_target, 0.0, length=1)[0] / 2)
+    ),
     "checkpoint": lambda: minimiser(CHECKPOINTED),
     "schedule": lambda: one_step(solver=SCHEDULED),
     "schedule with data": lambda: one_step(
@@ -189,10 +196,30 @@ def test_other_code_of_a_users_is_read_afresh_too(name, monkeypatch):
 
 
 def test_a_schedule_may_read_the_environment(monkeypatch):
-    solver = optax.sgd(lambda step: float(os.environ["RATE"]))
+    solver = optax.sgd(lambda step: float(os.getenv("RATE")))
     for rate in (0.5, 1.5):
         monkeypatch.setenv("RATE", str(rate))
         assert_allclose(one_step(solver=solver), 2 * rate)
+
+
+def test_an_eager_loop_with_a_new_rate_at_each_step_compiles_once(compilations):
+    for rate in (0.11, 0.22, 0.33):
+        compilations.clear()
+        tx = rbo.riemannian(optax.sgd(rate), rbo.Sphere())
+        move, _ = tx.update(np.array([0, -1.0]), tx.init(UNIT), UNIT)
+        assert_allclose(slope(UNIT + move), rate)
+    assert not compilations
+
+
+@pytest.mark.parametrize("size", [2, 2000])
+def test_a_function_with_a_custom_rule_may_close_over_data(size):
+    shift = np.ones(size)
+    shifted = jax.custom_vjp(lambda x: x - shift)
+    shifted.defvjp(lambda x: (shifted(x), None), lambda _, g: (g,))
+    for level in (1.0, 2.0):
+        shift = np.full(size, level)
+        sol = rbo.minimize(lambda x: gap(shifted(x), 0), np.zeros(size), tol=1e-5)
+        assert_allclose(sol.x, level, atol=1e-4)
 
 
 def test_a_manifold_rule_is_asked_again():
