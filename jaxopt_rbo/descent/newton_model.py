@@ -116,7 +116,10 @@ def _factorise_free(
         step = -matmul(slopes, found.factor)
         matters = jnp.abs(gradient * step) > jnp.finfo(value.dtype).eps * value
         alone = gradient / jnp.diagonal(matrix)
-        lost = matters & (jnp.maximum(jnp.abs(step), jnp.abs(alone)) <= grain)
+        # Near an inflection the joint step is wild, and the rounding of a date would excuse it.
+        gain = dot(slopes, slopes)
+        wild = (gain > 2 * value) & (gain <= jnp.sum((grain / found.units) ** 2))
+        lost = matters & (jnp.abs(alone) <= grain) & (wild | (jnp.abs(step) <= grain))
         again = jnp.any(lost) & (passes + 1 < _PASSES) & ~jnp.any(found.weak | (found.spectrum < 0))
         return jnp.where(again, passes + 1, _PASSES), found, pinned | (lost & again)
 

@@ -163,7 +163,7 @@ def edge_misfit(p, times, heights):
 @pytest.mark.parametrize("width", [100, 300, 86400])
 def test_a_timestamp_whose_last_digits_would_overshoot(width):
     times = np.float64(f32(1.7e9 + width * np.linspace(-6, 6, 200)))
-    for seed in range(40):
+    for seed in (*range(40), 542, 617, 1356):  # The last ones come to rest near an inflection.
         rng = np.random.default_rng(seed)
         truth = np.array([1, 1.7e9 + width * rng.uniform(-0.5, 0.5), width, 1])
         heights = edge_residuals(truth, times, 0.1 ** (1 + seed % 3) * rng.normal(size=200))
