@@ -227,7 +227,7 @@ def test_a_rule_may_match_nothing_in_one_part_of_a_partition():
     "link", [optax.scale(0.3), optax.add_decayed_weights(-1e-5)], ids=["scale", "decay"]
 )
 def test_a_small_drift_from_a_later_link_is_healed(link):
-    end = train(optax.chain(on_space(optax.sgd(0.15)), link), START)
+    end = train(optax.chain(on_space(optax.sgd(0.05)), link), START, steps=5000)
     assert_allclose(end["basis"], SOLUTION["basis"], atol=1e-3)
     assert_allclose(end["basis"].T @ end["basis"], np.eye(3), atol=1e-4)
 
