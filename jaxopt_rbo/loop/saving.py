@@ -37,13 +37,13 @@ def _is_ours(node: Any) -> bool:
 
 
 def unshared(state: PyTree, *others: PyTree) -> PyTree:
-    """The state, with a copy of each array that it holds twice or shares with the others."""
+    """The state, with a new array for each NumPy scalar, repeated array or array of the others."""
     seen = set(map(id, jax.tree.leaves(others)))
 
     def own(leaf: Any) -> Any:
         is_shared = isinstance(leaf, jax.Array) and id(leaf) in seen
         seen.add(id(leaf))
-        return jnp.copy(leaf) if is_shared else leaf
+        return jnp.array(leaf) if is_shared or isinstance(leaf, np.generic) else leaf
 
     return jax.tree.map(own, state)
 
