@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import as_function, inline, rename, variables
 from jaxopt_rbo._jaxprs.switch import is_on
+from jaxopt_rbo.linalg.costs import Cost, cost_of
 
 _DATA, _X, _Y = range(3)
 
@@ -37,6 +38,8 @@ class Staged(NamedTuple):
     """The shapes and dtypes of the result."""
     has_gradient: tuple[bool, ...]
     """Whether its first leaf can have one in x, and in y."""
+    cost: Cost
+    """That of a new y."""
 
     def zeros(self) -> PyTree:
         """Zeros like the result."""
@@ -75,6 +78,7 @@ def stage(fn: Callable[[Arrays, Arrays], PyTree], x: Arrays, y: Arrays) -> Stage
         lambda data, features, y: jax.tree.unflatten(structure, finish(*data, *features, *y)),
         output,
         tuple(_reaches(equations, inputs, outputs[0]) for inputs in (x_vars, y_vars)),
+        cost_of(jaxpr, [False] * len(x) + [True] * len(y)),
     )
 
 

@@ -49,7 +49,7 @@ def with_implicit_derivatives(
         return upper_output(data, x)[0]
 
     found_x = Found.at(solution.x, oracles.x_layout, trusted)
-    found_y = Found.at(solution.y, oracles.y_layout, trusted)
+    found_y = Found.at(solution.y, oracles.y_layout, trusted, lower.cost)
     data = (*(part.data for part in oracles.whole), found_y)
     x = minimiser(data, found_x, fn=reduced)
     value = minimum(data, x, solution.value, trusted, fn=reduced)

@@ -9,9 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.bilevel.oracles import Slice
+from jaxopt_rbo.bilevel.oracles import Oracles, Slice
 from jaxopt_rbo.linalg.branching import when
-from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Operator, cg, probe
+from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Operator, Plateau, cg, probe
+from jaxopt_rbo.linalg.costs import Cost
 from jaxopt_rbo.linalg.curvature import Curvature, Hessian
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.manifolds.chart import Chart
@@ -37,33 +38,56 @@ class Preconditioner(NamedTuple):
     condition: Array
     """The preconditioned condition number, as far as recent solves have seen it."""
     fresh_condition: Array
+    waste: Array | None = None
+    """The CG steps since the last build that a fresh model would have saved."""
 
     @classmethod
     def identity(cls, size: int, dtype: DTypeLike) -> "Preconditioner":
+        """As an optax state holds it, which is made before any objective is known."""
         no, one = jnp.bool_(False), jnp.ones((), dtype)
-        return cls(Curvature.identity(size, dtype, _DENSE_LIMIT), no, no, one, one)
+        return cls(Curvature.identity([(size,)], dtype, _DENSE_LIMIT), no, no, one, one)
 
-    @property
-    def patience(self) -> int:
+    @classmethod
+    def of(cls, oracles: Oracles, saved: "Preconditioner | None" = None) -> "Preconditioner":
+        """For a run on this problem."""
+        shapes, dtype = oracles.y_layout.packing.shapes, oracles.dtype
+        model = Curvature.identity(shapes, dtype, _DENSE_LIMIT, oracles.whole[1].cost)
+        kept = saved or cls.identity(len(model.factor), dtype)
+        if model.is_dense:
+            return kept
+        if model.leaves:
+            model = kept.model._replace(leaves=model.leaves)
+            kept = kept._replace(model=model, fresh_condition=jnp.ones((), dtype))
+        return kept._replace(waste=jnp.zeros((), dtype))
+
+    def saved(self) -> "Preconditioner":
+        return self._replace(model=self.model._replace(leaves=()), waste=None)
+
+    def patience(self, cost: Cost) -> int:
         """The CG steps that take about as long as a build, whose products may run in batches."""
-        return max(10, len(self.model.factor) // 8) if self.model.is_dense else _DIAGONAL_COST
+        if self.model.is_dense:
+            return max(10, len(self.model.factor) // 8)
+        return self.model.price(cost) if self.model.leaves else _DIAGONAL_COST
 
-    def max_steps(self) -> Array:
+    def max_steps(self, cost: Cost) -> Array:
         """A cap for CG that gives up early while a build could still help."""
         settled = self.fresh if self.model.is_dense else self.model.built
-        return jnp.where(settled, min(10 * len(self.model.factor) + 50, 20_000), 2 * self.patience)
+        most = min(10 * len(self.model.factor) + 50, 20_000)
+        return jnp.where(settled, most, 2 * self.patience(cost))
 
-    def observe(self, result: CGResult) -> "Preconditioner":
+    def observe(self, result: CGResult, cost: Cost) -> "Preconditioner":
         """Learn from a solve whether a rebuild is due."""
         seen = jnp.where(result.flag <= CGFlag.UNFINISHED, result.condition, 1)
-        condition = jnp.maximum(seen, 0.9 * self.condition)
-        slow = (result.products > self.patience) & (seen > 4 * self.fresh_condition)
+        condition, waste = jnp.maximum(seen, 0.9 * self.condition), self.waste
+        fresh_condition = jnp.where(self.fresh, condition, self.fresh_condition)
+        slow = (result.products > self.patience(cost)) & (seen > 4 * self.fresh_condition)
+        if waste is not None:
+            # CG's steps go with the root of the condition number.
+            waste += result.products * jnp.maximum(1 - jnp.sqrt(fresh_condition / seen), 0)
+            slow = waste > self.patience(cost)
         stuck = (result.flag == CGFlag.UNFINISHED) | (result.flag == CGFlag.SINGULAR)
-        return self._replace(
-            due=self.due | (~self.fresh & (slow | stuck)),
-            condition=condition,
-            fresh_condition=jnp.where(self.fresh, condition, self.fresh_condition),
-        )
+        due = self.due | (~self.fresh & (slow | stuck))
+        return Preconditioner(self.model, self.fresh, due, condition, fresh_condition, waste)
 
 
 class Work(NamedTuple):
@@ -97,7 +121,7 @@ class HessianSolver(NamedTuple):
             )
             model, products = work.preconditioner.model.rebuilt(hessian)
             return Work(
-                Preconditioner(model, yes, ~yes, one, one),
+                Preconditioner(model, yes, ~yes, one, one, None if old.waste is None else 0 * one),
                 work.counts.plus(hessian_products=products),
             )
 
@@ -114,20 +138,26 @@ class HessianSolver(NamedTuple):
         atol: ArrayLike = 0.0,
         verify: float | None = None,
         units: Array | None = None,
+        plateau: Plateau | None = None,
+        guess: Array | None = None,
+        most: ArrayLike = 2**30,
     ) -> tuple[CGResult, Work]:
         """Solve `H x = b`. A lane of a `vmap` that is not `enabled` holds up no other."""
+        cost = self.problem.cost
         result = cg(
             self.hessian,
             b,
             rtol=rtol,
             atol=atol,
-            max_steps=jnp.where(enabled, work.preconditioner.max_steps(), 0),
+            max_steps=jnp.where(enabled, jnp.minimum(work.preconditioner.max_steps(cost), most), 0),
             project=self.y.project,
             precondition=self._ask_user
             if self.user_preconditioner
             else work.preconditioner.model.apply,
             verify=verify,
             units=units,
+            plateau=plateau,
+            guess=guess,
         )
         if self.user_preconditioner is None and work.preconditioner.model.is_dense:
             # With a fresh model, only a singular Hessian can outlast the cap or seem indefinite.
@@ -139,12 +169,13 @@ class HessianSolver(NamedTuple):
                 flag=jnp.where(hopeless, CGFlag.SINGULAR, result.flag).astype(jnp.int32)
             )
         counts = work.counts.plus(hessian_products=result.products)
-        return result, Work(work.preconditioner.observe(result), counts)
+        return result, Work(work.preconditioner.observe(result, cost), counts)
 
-    def probe(self, work: Work, enabled: Array) -> tuple[CGResult, Work]:
-        """Look for a direction without positive curvature."""
+    def probe(self, work: Work, enabled: Array, most: ArrayLike) -> tuple[CGResult, Work]:
+        """Look for a direction without positive curvature, in at `most` so many steps."""
         return probe(
-            functools.partial(self.solve, work, enabled=enabled), work.preconditioner.model.units()
+            functools.partial(self.solve, work, enabled=enabled, most=most),
+            work.preconditioner.model.units(),
         )
 
     def _ask_user(self, r: Array) -> Array:

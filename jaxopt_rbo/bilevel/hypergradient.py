@@ -9,6 +9,7 @@ from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, UserPreconditioner
 from jaxopt_rbo.bilevel.newton import (
     CAREFUL,
     CERTIFY,
+    FINISH,
     LOOSE,
     MAX_PASSES,
     Accuracy,
@@ -66,9 +67,10 @@ class Hypergradient(Oracle):
         certifies = (state.task == Task.CERTIFY) | (state.task == Task.JUMP)
         # The verdict takes differences from a certified gradient, so it needs a sharper one.
         sharp = certifies & (state.model is not None)
+        finishes, usual = state.task == Task.FINISH, jnp.where(careful, CAREFUL, LOOSE)
         accuracy = Accuracy(
-            level=jnp.where(certifies, CERTIFY, jnp.where(careful, CAREFUL, LOOSE)),
-            relative=jnp.where(sharp, 0.01, jnp.where(careful, 0.1, 0.3)),
+            level=jnp.where(certifies, CERTIFY, jnp.where(finishes, FINISH, usual)),
+            relative=jnp.where(sharp, 0.01, jnp.where(finishes, 1, jnp.where(careful, 0.1, 0.3))),
             tol=jnp.where(state.progress.target < jnp.inf, state.progress.target, 0),
             value=jnp.where(trying, 0.1 * forecast, jnp.inf),
             plausible=jnp.where(trying, state.value - 2 * forecast, jnp.inf),
@@ -117,9 +119,11 @@ class Hypergradient(Oracle):
 class RefinedHypergradient(Hypergradient):
     """For a line search: it starts loose, and certifies a point before the run may end there."""
 
+    def blank(self, x: Chart) -> Evaluation:
+        return as_evaluation(super().blank(x).inner.recycling(self.oracles))
+
     def empty_cache(self) -> Cache:
-        size = sum(pack.size for pack in self.oracles.start[1])
-        return Cache(Preconditioner.identity(size, self.dtype), jnp.bool_(False))
+        return Cache(Preconditioner.of(self.oracles), jnp.bool_(False))
 
     def confirm(self, before: State, state: State) -> State:
         misled = state.is_stuck & ~before.cache.careful
@@ -128,6 +132,12 @@ class RefinedHypergradient(Hypergradient):
             (before.task == Task.EVALUATE) & (state.obstacle != Status.RUNNING) & ~state.is_stuck
         )
         certifies = ~state.running & ~checked & ~failed & (state.status != Status.NON_FINITE)
+        # A run that is cut short claims nothing, so it needs only y and the value.
+        spent = state.status == Status.MAX_STEPS
+        certifies &= ~(spent & (before.task == Task.FINISH))
         state = state.repeated(evaluate=misled, certify=certifies)
+        state = state._replace(
+            task=jnp.where(certifies & spent, jnp.int32(Task.FINISH), state.task)
+        )
         careful = state.cache.careful | (state.task != Task.TRY)
         return state._replace(cache=state.cache._replace(careful=careful))

@@ -67,7 +67,7 @@ class _MaxValue(Oracle):
     def blank(self, x: Chart) -> Evaluation:
         y, unknown = self.oracles.start[1], jnp.full((), jnp.nan, self.dtype)
         size, fine = sum(pack.size for pack in y), jnp.int32(Status.RUNNING)
-        learned = _LBFGS.empty_memory(size, self.dtype), Curvature.identity(size, self.dtype)
+        learned = _LBFGS.empty_memory(size, self.dtype), Curvature.identity([(size,)], self.dtype)
         inner = _Maximum(y, unknown, *learned, fine, jnp.bool_(True))
         return Evaluation(unknown, self.oracles.blank_aux(), jnp.zeros_like(x.extent()), inner)
 

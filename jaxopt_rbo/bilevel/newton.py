@@ -15,17 +15,19 @@ from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
 from jaxopt_rbo.bilevel.hessian_solver import HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.linalg.branching import cond, when, while_loop
-from jaxopt_rbo.linalg.cg import CGFlag, CGResult
+from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Plateau
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.loop.status import Status, first_status, linear_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
-LOOSE, CAREFUL, CERTIFY = range(3)
+LOOSE, CAREFUL, FINISH, CERTIFY = range(4)
 MAX_PASSES = 300
 
-_FIRST_FORCING = (0.1, 0.02, 0.02)
+_FIRST_FORCING = (0.1, 0.02, 0.02, 0.02)
 """The first forcing term at each level: the factor by which CG must cut a residual."""
+_PLATEAUS = (0.01, 0.005, 0.005, 0.0)
+"""At each level, the share of its whole gain below which CG's last steps may end it."""
 _CONTRACTION = 0.35
 """A full Newton step that cuts the gradient by this much shows that y is near its solution."""
 _MAX_STRIKES = 4
@@ -69,6 +71,9 @@ class Estimate(NamedTuple):
     """Whether the level was CERTIFY."""
     status: Array
     """RUNNING if the accuracy was reached as far as rounding allows; otherwise the fault."""
+    y_change: Array | None = None
+    v_change: Array | None = None
+    """Where products are dear: the last solutions of CG, which the next ones start along."""
 
     @classmethod
     def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> "Estimate":
@@ -80,6 +85,11 @@ class Estimate(NamedTuple):
         return cls(
             chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, no, running
         )
+
+    def recycling(self, oracles: Oracles) -> "Estimate":
+        """With room for the last changes, if the product that tries one is likely to repay."""
+        change = jnp.zeros_like(self.v) if oracles.whole[1].cost.is_dear else None
+        return self._replace(y_change=change, v_change=change)
 
     @property
     def ok(self) -> Array:
@@ -97,6 +107,8 @@ class _State(NamedTuple):
     estimate: Estimate
     work: Work
     forcing: Array
+    leeway: Array
+    """What rounds that did not settle h have left of the first plateau."""
     best_value: Array
     best_norm: Array
     start: Array
@@ -126,6 +138,7 @@ class Newton:
         self.precision = problem.oracles.precision
         self.loose = jnp.asarray(accuracy.level == LOOSE)
         self.certifying = jnp.asarray(accuracy.level == CERTIFY)
+        self.thorough = jnp.asarray(accuracy.level >= FINISH)
 
     def run(self, start: Estimate, work: Work, enabled: ArrayLike = True) -> tuple[Estimate, Work]:
         """Go on from `start`, whose gradient must be NaN unless it was taken at this same x."""
@@ -141,6 +154,7 @@ class Newton:
             ),
             work=work,
             forcing=self._tighten(jnp.array(_FIRST_FORCING, zero.dtype)[self.accuracy.level], work),
+            leeway=zero + 1,
             best_value=zero + jnp.inf,
             best_norm=zero + jnp.inf,
             start=start.y.extent(),
@@ -200,40 +214,57 @@ class Newton:
         units = work.preconditioner.model.units()
         short = precision.is_short(remaining, here.chart.extent(), state.start, units)
         still = (here.grad_norm == 0) | (step.is_exact & short)
+        still |= self._leaves_nothing(state, here, lower, contraction)
         contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
         # An h known to be far above `tol` certifies nothing, so it can wait until y is solved.
-        waits = self.certifying & (norm(state.estimate.gradient) > 10 * self.accuracy.tol)
+        waits = self.thorough & (norm(state.estimate.gradient) > 10 * self.accuracy.tol)
         near = enabled & (still | (contracted & ~waits) | ~(lowest | flattest))
 
         estimate = state.estimate._replace(y=here.chart, lower_norm=here.grad_norm)
         found = _Round(estimate, work, _no_solve(lower.gradient), jnp.bool_(False))
-        found = when(near, lambda r: self._measure(r, solver, lower, state.forcing, near), found)
+        found = when(near, lambda r: self._measure(r, solver, lower, state, near), found)
 
         sharper = found.estimate.error < estimate.error / 10
         strikes = jnp.where(lowest | flattest | sharper, 0, state.strikes + 1)
         unbounded = step.escapes & (here.size > precision.eps**-2)
         last = strikes >= _MAX_STRIKES
-        settled = found.settled & (still | ~self.certifying)
+        settled = found.settled & (still | ~self.thorough)
         h = found.estimate
         wanted = self.accuracy.final | (h.bound <= self.accuracy.tol) | (norm(h.gradient) == 0)
         solved = near & (found.solve.flag == CGFlag.SOLVED)
-        probing = self.certifying & wanted & solved & (settled | last)
+        probing = self.thorough & wanted & solved & (settled | last)
 
         def probe(found: _Round) -> _Round:
-            solve, work = solver.probe(found.work, probing)
-            return found._replace(solve=solve, work=work)
+            # At FINISH it only explains a failure, which is worth a small share of the run.
+            spare = found.work.counts.hessian_products // 16 + (
+                10 if self.problem.cost.is_dear else 50
+            )
+            most = jnp.where(self.certifying, 2**30, spare)
+            solve, work = solver.probe(found.work, probing, most)
+            cut_short = (solve.products > most) & (solve.flag <= CGFlag.SINGULAR)
+            flag = jnp.where(cut_short, jnp.int32(CGFlag.SOLVED), solve.flag)
+            return found._replace(solve=solve._replace(flag=flag), work=work)
 
         found = when(probing, probe, found)
         # A cut of the residual bounds the error only together with the condition number.
-        deep = self.loose | (state.forcing <= 3 * self._tighten(state.forcing, found.work))
+        deep = state.forcing <= 3 * self._tighten(state.forcing, found.work)
+        deep |= self._plateau(state.leeway, work).share > 0
         done = last | (settled & deep & (found.solve.flag == CGFlag.SOLVED))
 
         unsettled = near & (found.estimate.error < jnp.inf)
         forcing = self._tighten(jnp.where(unsettled, state.forcing / 10, state.forcing), found.work)
+        leeway = jnp.where(unsettled, state.leeway / 3, state.leeway)
         descending = enabled & ~done & (found.solve.flag != CGFlag.INDEFINITE)
 
         def newton(_: tuple[CGResult, Work]) -> tuple[CGResult, Work]:
-            return solver.solve(found.work, -lower.gradient, enabled=descending, rtol=forcing)
+            return solver.solve(
+                found.work,
+                -lower.gradient,
+                enabled=descending,
+                rtol=forcing,
+                plateau=self._plateau(leeway, found.work),
+                guess=estimate.y_change,
+            )
 
         escape = found.solve._replace(x=jnp.zeros_like(lower.gradient))
         solve, work = when(descending, newton, (escape, found.work))
@@ -252,17 +283,36 @@ class Newton:
         )
         return state._replace(
             step=DampedStep.towards(here, lower.gradient, solve),
-            estimate=found.estimate._replace(probed=probing, status=status),
+            estimate=found.estimate._replace(
+                probed=probing,
+                status=status,
+                y_change=_recycled(estimate.y_change, solve, descending),
+            ),
             work=work,
             forcing=forcing,
+            leeway=leeway,
             best_value=jnp.minimum(here.value, state.best_value),
             best_norm=jnp.where(lowest | flattest, here.grad_norm, state.best_norm),
             strikes=strikes,
             done=done | unbounded | (flag == CGFlag.NON_FINITE),
         )
 
+    def _leaves_nothing(
+        self, state: _State, here: Sample, lower: Lower, contraction: Array
+    ) -> Array:
+        """At FINISH: whether further steps would change the value of neither level.
+
+        Where the Hessian is nearly singular, they can stay long after that.
+        """
+        step, known, small = state.step, state.estimate, self.precision.step
+        gains = -step.forecast * contraction**2 <= small**2 * jnp.abs(here.value)
+        moves = jnp.abs(dot(known.v, lower.gradient)) <= small * jnp.abs(known.value)
+        return (
+            (self.accuracy.level == FINISH) & step.is_exact & (step.fraction == 1) & gains & moves
+        )
+
     def _measure(
-        self, found: _Round, solver: HessianSolver, lower: Lower, forcing: Array, enabled: Array
+        self, found: _Round, solver: HessianSolver, lower: Lower, state: _State, enabled: Array
     ) -> _Round:
         """Improve v, and compare the hypergradient that it gives with the last one."""
         old, accuracy, precision = found.estimate, self.accuracy, self.precision
@@ -270,7 +320,15 @@ class Newton:
         v = solver.y.project(old.v)
         residual = solver.y.project(upper.gradient - lower.hessian(v))
         floor = precision.eps * norm(upper.gradient)
-        solve, work = solver.solve(found.work, residual, enabled=enabled, rtol=forcing, atol=floor)
+        solve, work = solver.solve(
+            found.work,
+            residual,
+            enabled=enabled,
+            rtol=state.forcing,
+            atol=floor,
+            plateau=self._plateau(state.leeway, found.work),
+            guess=old.v_change,
+        )
         usable = solve.flag <= CGFlag.UNFINISHED
         v = jnp.where(usable, v + solve.x, 0)
 
@@ -284,6 +342,7 @@ class Newton:
         return _Round(
             old._replace(
                 v=v,
+                v_change=_recycled(old.v_change, solve, usable),
                 value=upper.value,
                 corrected=value,
                 gradient=jnp.where(finite & usable, gradient, jnp.nan),
@@ -296,11 +355,23 @@ class Newton:
             steady | (self.loose & (value + precision.noise(value) >= accuracy.plausible)),
         )
 
+    def _plateau(self, leeway: Array, work: Work) -> Plateau:
+        """A dense model makes thorough solves cheap, so with one only a loose solve stops early."""
+        share = jnp.array(_PLATEAUS, leeway.dtype)[self.accuracy.level]
+        if work.preconditioner.model.is_dense:
+            share = jnp.where(self.loose, share, 0)
+        return Plateau(_FIRST_FORCING[LOOSE] * leeway, share * leeway)
+
     def _tighten(self, forcing: Array, work: Work) -> Array:
         """A forcing term at least as small as the condition number calls for."""
         condition = work.preconditioner.condition
         needed = jnp.where(self.loose, 0.5 / jnp.sqrt(condition), 0.1 / condition)
         return jnp.maximum(jnp.minimum(forcing, needed), 4 * self.precision.eps)
+
+
+def _recycled(change: Array | None, solve: CGResult, wanted: Array) -> Array | None:
+    usable = wanted & (solve.flag <= CGFlag.UNFINISHED)
+    return None if change is None else jnp.where(usable, solve.x, change)
 
 
 def _no_solve(like: Array) -> CGResult:

@@ -128,6 +128,7 @@ class Slice:
     ) -> None:
         self.oracles, self.x = oracles, x
         self._parts = oracles.sampled if seeds and oracles.sampled else oracles.whole
+        self.cost = self._parts[1].cost
         extras = [[varied(number)] for number in seeds] if seeds else [[], []]
 
         def features(x: Leaves) -> tuple[PyTree, PyTree]:

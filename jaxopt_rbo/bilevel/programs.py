@@ -57,7 +57,7 @@ def hypergradient_program(statement: Statement, cap: Array) -> tuple[PyTree, Arr
         valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
         chart, v = oracles.x_chart(x), jnp.zeros(sum(leaf.size for leaf in y), oracles.dtype)
         wanted = Accuracy(CERTIFY, relative=oracles.precision.eps**0.6, max_passes=cap)
-        work = Work(Preconditioner.identity(v.size, v.dtype), Counts.zero())
+        work = Work(Preconditioner.of(oracles), Counts.zero())
         newton = Newton(Slice(oracles, chart), wanted)
         estimate, _ = newton.run(Estimate.blank(oracles, x, y, v), work, valid)
         gradient = jnp.where(valid & estimate.ok, estimate.gradient, jnp.nan)

@@ -75,9 +75,11 @@ class ImplicitLBFGS(BilevelSolver):
         state = state._replace(
             here=state.here._replace(inner=state.here.inner._replace(v=v)),
             memory=state.memory._replace(pairs=pairs, learned=box),
-            cache=Cache(preconditioner, careful),
+            cache=Cache(Preconditioner.of(oracles, preconditioner), careful),
         )
         end, _ = run(*job, state, moves=1)
         found, (pairs, _, _, box), (preconditioner, careful) = end.here.inner, end.memory, end.cache
-        memory = SavedSearch(found.v, pairs, preconditioner, end.progress, careful, box.reach)
+        memory = SavedSearch(
+            found.v, pairs, preconditioner.saved(), end.progress, careful, box.reach
+        )
         return end.x.point, found.y.point, memory, end.report

@@ -25,7 +25,10 @@ class UpperVerdict(Verdict):
         # It cannot wait for a move, since the point is certified in place first.
         return (state.progress.evaluations >= state.record.due) & (state.steps < state.max_steps)
 
-    def interval(self, size: int, evaluations: Array | int) -> Array:
+    def first_due(self, model: Curvature, oracle: Oracle) -> int:
+        return 4 * self.effort.dense_limit
+
+    def interval(self, model: Curvature, oracle: Oracle, evaluations: Array) -> Array:
         return jnp.maximum(evaluations, 2 * self.effort.dense_limit)
 
     def assess(self, oracle: Oracle, state: State, model: NewtonModel, solved: Array) -> Assessment:
@@ -72,7 +75,7 @@ class UpperVerdict(Verdict):
             )
         # Only a definite model is good enough to steer by.
         definite = jnp.all(model.downhill == 0) & jnp.all(model.level == 0)
-        identity = Curvature.identity(model.step.size, oracle.dtype)
+        identity = Curvature.identity([model.step.shape], oracle.dtype)
         steers = definite & ~jumps & jnp.isfinite(model.inverse.factor).all()
         return after._replace(model=select(steers, model.inverse, identity))
 

@@ -80,11 +80,16 @@ class LBFGS(Direction):
         # A dense model has the right scale; a diagonal one takes it from the newest pair.
         scale = jnp.ones_like(length)
         if not model.is_dense:
-            scale = jnp.where(
-                pairs.pushed > 0, (1 / norm(model.factor * pairs.newest()[1])) ** 2, 1
-            )
+            scale = jnp.where(pairs.pushed > 0, (1 / model.length(pairs.newest()[1])) ** 2, 1)
         scale = jnp.where(model.built, scale, _or_length(pairs.scale, state.gradient, length))
-        direction = pairs.direction_from(lambda v: scale * model.apply(v), state.gradient)
+
+        def first_guess(v: Array) -> Array:
+            if not model.leaves:
+                return scale * model.apply(v)
+            # Old pairs have normal parts, which such a model would turn into the tangent space.
+            return scale * state.x.project(model.apply(state.x.project(v)))
+
+        direction = pairs.direction_from(first_guess, state.gradient)
         return state.x.shortened(direction)
 
 

@@ -18,7 +18,9 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together, run_lanes
 from jaxopt_rbo.descent.autodiff import NO_RULE, linearize, value_and_gradient
+from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
+from jaxopt_rbo.linalg.costs import FREE, Cost
 from jaxopt_rbo.linalg.curvature import Curvature, Hessian
 from jaxopt_rbo.linalg.dense import dot, noise
 from jaxopt_rbo.linalg.meshes import symmetric_solve, typed_like, varying_along, varying_axes
@@ -43,11 +45,12 @@ class Found(NamedTuple):
     """Whether the Hessian is already known to be positive definite."""
     packing: Packing | None = None
     """The order of the coordinates, if the packs are not just joined."""
+    cost: Cost = FREE
 
     @classmethod
-    def at(cls, point: Leaves, layout: Layout, trusted: Array) -> "Found":
+    def at(cls, point: Leaves, layout: Layout, trusted: Array, cost: Cost = FREE) -> "Found":
         packing = layout.packing if isinstance(layout.packing, Interleaving) else None
-        return cls(point, _frozen(layout.pack_manifolds), trusted, packing=packing)
+        return cls(point, _frozen(layout.pack_manifolds), trusted, packing=packing, cost=cost)
 
 
 @eqx.filter_custom_jvp
@@ -89,11 +92,8 @@ def _minimiser_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Leav
         tangential = chart.project(m)
         return chart.project(hessian(tangential)) + (m - tangential)
 
-    def build() -> Curvature:
-        products = Hessian.of(hessian, chart.project, chart.dtype)
-        return Curvature.identity(sum(leaf.size for leaf in x), chart.dtype).rebuilt(products)[0]
-
-    solve = functools.partial(_solve, hessian, chart.project, run_frozen(build)[0], found)
+    model, is_definite = run_frozen(lambda: _model(hessian, chart, found))[0]
+    solve = functools.partial(_solve, hessian, chart.project, model, found, is_definite)
     step = symmetric_solve(operator, -chart.gradient(shift), solve)
     return x, chart.tangent(chart.project(step))
 
@@ -214,12 +214,38 @@ def _unless(trusted: Array, tangent: Array, keep: int) -> Array:
     return jax.lax.custom_linear_solve(lambda b: b, tangent, solve, symmetric=True)
 
 
-def _solve(hessian: Operator, project: Operator, model: Curvature, found: Found, b: Array) -> Array:
+def _model(hessian: Operator, chart: Chart, found: Found) -> tuple[Curvature, Array]:
+    """A preconditioner, and whether the Hessian has passed a probe on the way.
+
+    Where products are dear, a short probe comes first. If it shows a Hessian that is well
+    conditioned as it is, no model is built.
+    """
+    products = Hessian.of(hessian, chart.project, chart.dtype)
+    model = Curvature.identity(chart.packing.shapes, chart.dtype, cost=found.cost)
+    if not model.leaves:
+        return model.rebuilt(products)[0], jnp.bool_(False)
+    cap = model.price(found.cost)
+    pilot = probe(
+        functools.partial(cg, hessian, max_steps=cap, project=chart.project), model.factor
+    )
+    is_easy = (pilot.flag == CGFlag.SOLVED) & (pilot.condition <= cap**2)
+    return when(~is_easy, lambda model: model.rebuilt(products)[0], model), is_easy
+
+
+def _solve(
+    hessian: Operator,
+    project: Operator,
+    model: Curvature,
+    found: Found,
+    is_definite: Array,
+    b: Array,
+) -> Array:
     eps = float(jnp.finfo(b.dtype).eps)
     cap = jnp.where(found.trusted, min(50 * b.size + 100, 50_000), 0)
-    solve = functools.partial(cg, hessian, max_steps=cap, project=project, precondition=model.apply)
-    result = solve(b, rtol=eps**0.75, verify=eps ** (1 / 3), units=model.units())
+    solve = functools.partial(cg, hessian, project=project, precondition=model.apply)
+    result = solve(b, max_steps=cap, rtol=eps**0.75, verify=eps ** (1 / 3), units=model.units())
     ok = found.trusted & (result.flag == CGFlag.SOLVED)
     if not found.is_strict:
-        ok &= probe(solve, model.units()).flag == CGFlag.SOLVED
+        solve = functools.partial(solve, max_steps=jnp.where(is_definite, 0, cap))
+        ok &= is_definite | (probe(solve, model.units()).flag == CGFlag.SOLVED)
     return jnp.where(ok, result.x + (b - project(b)), jnp.where(jnp.all(b == 0), 0, jnp.nan))

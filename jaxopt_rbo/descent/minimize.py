@@ -17,6 +17,7 @@ from jaxopt_rbo.descent.implicit import (
 )
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.solver import Solver, begin, run, takes_any_order, unroll
+from jaxopt_rbo.descent.steering import Steered, repays
 from jaxopt_rbo.descent.step_rule import OnAllBatches
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.descent.verdict import Verdict
@@ -57,8 +58,13 @@ def _minimize(
         rule = termination
     elif solver.takes_batches and statement.batches is not None:
         rule = OnAllBatches(limits.tol)
+    elif limits.tol is None:
+        rule = Verdict()
     else:
-        rule = Verdict() if limits.tol is None else GradientNorm(limits.tol)
+        steers = solver.is_preconditioned and repays(
+            objective, sum(a.size for a in objective.start)
+        )
+        rule = Steered(limits.tol) if steers else GradientNorm(limits.tol)
 
     def solve() -> Solution:
         start = begin(solver, objective, objective.start, rule, limits.max_steps)
@@ -89,7 +95,7 @@ def _with_implicit_derivatives(
     def fn(data: PyTree, x: PyTree) -> jax.Array:
         return finish(data, [], x)[0]
 
-    found = Found.at(x, objective.layout, trusted)
+    found = Found.at(x, objective.layout, trusted, objective.cost)
     x = minimiser(whole.data, found, fn=fn)
     value = minimum(whole.data, x, value, trusted, fn=fn)
     # A point that is not yet a minimiser depends on all that the run read, in ways unknown.

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.branching import fori_loop, scan, when, while_loop
 from jaxopt_rbo.linalg.cg import CGFlag, cg, probe_tolerance
-from jaxopt_rbo.linalg.curvature import Curvature, Factorisation, Hessian, equilibrate, factorise
+from jaxopt_rbo.linalg.curvature import Curvature, Factorisation, Hessian, factorise
 from jaxopt_rbo.linalg.dense import divide, dot, matmul, noise, norm
 
 _PASSES = 3
@@ -129,16 +129,21 @@ def _factorise_free(
 
 
 def diagonal_model(
-    hessian: Hessian, gradient: Array, fallback: Array, modest: Array, guess: Array, budget: Array
+    hessian: Hessian,
+    gradient: Array,
+    fallback: Array,
+    modest: Array,
+    scaled: tuple[Curvature, Array, PyTree],
+    budget: Array,
 ) -> NewtonModel:
-    """From a diagonal and two solves by CG of at most `budget` products each, in linear memory.
+    """From an equilibrated model and two solves by CG of at most `budget` products each.
 
     The first solve is for a random vector, since CG from the gradient can miss a saddle. It also
     shows how ill-conditioned the Hessian is, and so how far the second must go for the Newton step.
     """
-    units, flat, calls = equilibrate(hessian, guess)
-    units = jnp.where(flat, fallback, units)
-    inverse, size = Curvature(units, jnp.bool_(True)), gradient.size
+    inverse, flat, calls = scaled
+    units = jnp.where(flat, fallback, inverse.factor)
+    inverse, size = inverse._replace(factor=units), gradient.size
     sides = jnp.where(flat[None], 0, jnp.stack([noise(size, units.dtype) / units, -gradient]))
 
     def solve(carry: tuple[Array, PyTree], b: Array) -> tuple[tuple[Array, PyTree], PyTree]:

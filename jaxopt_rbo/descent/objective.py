@@ -49,7 +49,7 @@ class Smooth(Oracle):
         return x, evaluate(self.function, x), state._replace(counts=state.counts.plus(gradients=1))
 
     def hessian(
-        self, state: State, magnitudes: Array, by_differences: Array
+        self, state: State, magnitudes: Array, by_differences: Array | bool
     ) -> tuple[Hessian, PyTree]:
         differences, none = super().hessian(state, magnitudes, by_differences)
         if (linearized := second_order(self.function, state.x)) is None:
@@ -59,6 +59,8 @@ class Smooth(Oracle):
             return linearized[1](m), none.plus(hessian_products=1)
 
         def product(m: Array) -> tuple[Array, PyTree]:
+            if by_differences is False:
+                return exact(m)
             return cond(by_differences, differences.product, exact, m)
 
         error = jnp.where(by_differences, differences.error, self.precision.eps)
@@ -99,6 +101,7 @@ class Objective(Smooth):
             self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
         precision = Precision.of(min(dtypes, key=lambda kind: kind.itemsize))
         super().__init__(self.__call__, layout, dtype, precision, self._staged.zeros()[1])
+        self.cost = (self.whole or self._staged).cost
 
     @property
     def batch_count(self) -> int:

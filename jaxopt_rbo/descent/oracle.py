@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.descent.state import Evaluation, State
 from jaxopt_rbo.linalg.branching import while_loop
+from jaxopt_rbo.linalg.costs import FREE, Cost
 from jaxopt_rbo.linalg.curvature import Hessian
 from jaxopt_rbo.linalg.dense import divide, dot
 from jaxopt_rbo.loop.batches import Batches
@@ -29,6 +30,8 @@ class Oracle(abc.ABC):
     dtype: jnp.dtype
     precision: Precision
     batches: Batches | None = None
+    cost: Cost = FREE
+    """That of a value, where it is known."""
 
     is_exact: ClassVar[bool] = True
     """An inexact oracle runs inner solves, as accurately as the state's `task` asks."""
@@ -65,7 +68,7 @@ class Oracle(abc.ABC):
         return x, there, aside.counts
 
     def hessian(
-        self, state: State, magnitudes: Array, by_differences: Array
+        self, state: State, magnitudes: Array, by_differences: Array | bool
     ) -> tuple[Hessian, PyTree]:
         """Products at the state's point, and the calls made to prepare them.
 

@@ -48,6 +48,11 @@ class Solver(eqx.Module, Generic[AnyOracle]):
         """Whether its steps follow the curvature that the termination measures."""
         return False
 
+    @property
+    def is_preconditioned(self) -> bool:
+        """Whether that curvature speeds it up, in its steps or only in its linear solves."""
+        return self.uses_model
+
     @abc.abstractmethod
     def init(self, oracle: AnyOracle, x: Chart) -> PyTree:
         """The memory before any step."""

@@ -27,6 +27,8 @@ class Task(enum.IntEnum):
     """The present point: the start, or one whose evaluation was too loose."""
     CERTIFY = 3
     """The present point, with every inner solve checked."""
+    FINISH = 4
+    """The last point of a run whose steps are spent, for an accurate value."""
 
 
 class Evaluation(NamedTuple):

@@ -34,6 +34,10 @@ class TrustRegion(Resumable):
     def any_order(self) -> bool:
         return True
 
+    @property
+    def is_preconditioned(self) -> bool:
+        return True
+
     def empty_memory(self, size: int, dtype: jnp.dtype) -> _Region:
         return _Region(*[jnp.zeros((), dtype)] * 3)
 
@@ -55,6 +59,7 @@ class TrustRegion(Resumable):
         state, taken = take(state, x, there, agreement > 0.1, precision)
 
         def plan(state: State) -> State:
+            steered = state.model is not None and not oracle.cost.is_slight
             fall = state.grad_norm / state.progress.first_norm
             solve = cg(
                 hessian,
@@ -63,11 +68,15 @@ class TrustRegion(Resumable):
                 atol=state.tol / 2,
                 max_steps=jnp.where(taken & state.goes_on, min(2 * step.size + 10, 1000), 0),
                 project=x.project,
+                precondition=state.model.apply if state.model and steered else None,
                 radius=radius,
             )
             assert solve.gain is not None
             slope = dot(there.gradient, solve.x)
+            # Models fall due by the evaluations made, and here products take most of the time.
+            spent = jnp.where(steered & (state.steps > 0), solve.products, 0)
             return state._replace(
+                progress=state.progress._replace(evaluations=state.progress.evaluations + spent),
                 counts=state.counts.plus(hessian_products=solve.products),
                 direction=solve.x,
                 memory=_Region(radius, slope, -2 * (slope + solve.gain)),

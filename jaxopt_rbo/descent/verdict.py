@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.descent import steering
 from jaxopt_rbo.descent.assessment import (
     Assessment,
     assess,
@@ -75,14 +76,14 @@ class Verdict(Termination):
     )
 
     def begin(self, oracle: Oracle, state: State) -> State:
-        size, unknown = state.gradient.size, jnp.full((), jnp.inf, oracle.dtype)
-        model = Curvature.identity(size, oracle.dtype, self.effort.dense_limit)
+        shapes, unknown = state.x.packing.shapes, jnp.full((), jnp.inf, oracle.dtype)
+        model = Curvature.identity(shapes, oracle.dtype, self.effort.dense_limit, oracle.cost)
         record = _Record(
             start=state.x.point,
             start_magnitudes=state.x.magnitudes(),
             steps=state.steps,
             jumped_at=state.steps,
-            due=jnp.int32(2 * self.interval(size, self.effort.least_products)),
+            due=jnp.int32(self.first_due(model, oracle)),
             value=unknown,
             least_gain=unknown,
             strikes=jnp.int32(0),
@@ -105,12 +106,11 @@ class Verdict(Termination):
         moved = (state.steps > state.record.steps) & (state.steps < state.max_steps)
         return moved & (state.progress.evaluations >= state.record.due)
 
-    def interval(self, size: int, evaluations: Array | int) -> Array | int:
-        """The evaluations until the next review is due: about as many as it costs.
+    def first_due(self, model: Curvature, oracle: Oracle) -> int:
+        return steering.first_due(model, oracle.cost)
 
-        The products of a dense model run in batches. Other reviews come when the count has doubled.
-        """
-        return max(8, size // 4) if size <= self.effort.dense_limit else evaluations
+    def interval(self, model: Curvature, oracle: Oracle, evaluations: Array) -> Array | int:
+        return steering.interval(model, oracle.cost, evaluations)
 
     def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
         stuck = state.is_stuck & (state.status == state.obstacle)
@@ -159,8 +159,9 @@ class Verdict(Termination):
             return dense_model(hessian, grain, gradient, fallback, modest, value), calls
         earned = state.progress.evaluations // effort.evaluations_per_product
         budget = jnp.where(ready, jnp.maximum(earned, effort.least_products), 0)
-        guess = state.model.factor
-        return diagonal_model(hessian, gradient, fallback, modest, guess, budget), calls
+        fits = state.progress.evaluations >= self.first_due(state.model, oracle)
+        scaled = state.model.equilibrated(hessian, fits)
+        return diagonal_model(hessian, gradient, fallback, modest, scaled, budget), calls
 
     def _try_doubts(
         self, oracle: Oracle, state: State, model: NewtonModel, found: Assessment, enabled: Array
@@ -205,7 +206,7 @@ class Verdict(Termination):
             otherwise=state.obstacle,
         )
         evaluations = state.progress.evaluations
-        wait = self.interval(model.step.size, evaluations) if steered else evaluations
+        wait = self.interval(model.inverse, oracle, evaluations) if steered else evaluations
         record = record._replace(
             due=jnp.where(retries, 0, evaluations + wait),
             jumped_at=jnp.where(jumps, state.steps, record.jumped_at),

@@ -48,6 +48,19 @@ class CGResult(NamedTuple):
     """The sum of the calls that the operator reported, if it did."""
 
 
+class Plateau(NamedTuple):
+    """A reason to stop before `rtol`: the last steps have gained little of the whole.
+
+    The gain of a step is what it takes off the squared error, in the operator's norm. So this sees
+    the error itself, which a residual bounds only with the root of the condition number.
+    """
+
+    rtol: ArrayLike
+    """The residual must still fall by this factor."""
+    share: ArrayLike
+    """The most that about the last quarter of the steps may have gained."""
+
+
 class _State(NamedTuple):
     x: Array
     residual: Array
@@ -59,6 +72,7 @@ class _State(NamedTuple):
     steps: Array
     flag: Array
     gain: Array | None
+    recent_gain: Array | None
     calls: PyTree
 
 
@@ -74,6 +88,8 @@ def cg(
     verify: ArrayLike | None = None,
     radius: ArrayLike | None = None,
     units: Array | None = None,
+    plateau: Plateau | None = None,
+    guess: Array | None = None,
     calls: PyTree = None,
 ) -> CGResult:
     """Solve `operator(x) = b` from zero, for a symmetric positive-definite operator.
@@ -90,6 +106,8 @@ def cg(
         radius: if given, truncate as Steihaug does. A step that would leave this ball, or that has
             no positive curvature, ends on its surface, and that counts as SOLVED.
         units: the unit of each unknown. Residuals are multiplied by these before they are measured.
+        plateau: if given, a solve that has reached one counts as SOLVED too.
+        guess: a direction that may be like the solution. CG starts from its best multiple.
         calls: if given, the operator returns its product and a pytree of counts to add to these.
     """
     project = project or (lambda r: r)
@@ -117,7 +135,7 @@ def cg(
     relative = jnp.maximum(jnp.asarray(rtol, b.dtype), eps) ** 2
     absolute = divide(jnp.asarray(atol, b.dtype), scale) ** 2
 
-    def judge(squared: Array, rz: Array) -> Array:
+    def judge(squared: Array, rz: Array, relative: Array) -> Array:
         solved = (squared <= absolute) | ((squared <= relative) & (rz <= relative * first))
         flag = jnp.where(solved, CGFlag.SOLVED, CGFlag.UNFINISHED)
         return jnp.where(jnp.isfinite(squared), flag, CGFlag.NON_FINITE).astype(jnp.int32)
@@ -130,17 +148,24 @@ def cg(
         least, greatest = state.curvatures
         usable = quotient > (4 * eps * greatest if radius is None else 0)
         alpha = jnp.where(usable, divide(rz, curvature), 0)
-        gain = state.gain
-        if radius is not None and gain is not None:
+        gain, recent = state.gain, state.recent_gain
+        if radius is not None:
             room = _way_to_surface(state.x, state.direction, divide(jnp.asarray(radius), scale))
             truncated = ~usable | (alpha >= room)
             alpha = jnp.where(truncated, room, alpha)
-            gain += alpha * (rz - alpha * curvature / 2)
+        if gain is not None and recent is not None:
+            gained = alpha * (rz - alpha * curvature / 2)
+            age = state.steps.astype(b.dtype)
+            gain, recent = gain + gained, recent * age / (age + 4) + gained
         residual = project(state.residual - alpha * product)
         z, squared, next_rz = measure(residual)
         beta = next_rz / rz
         fault = jnp.where(quotient < -100 * eps * greatest, CGFlag.INDEFINITE, CGFlag.SINGULAR)
-        flag = jnp.where(usable | ~jnp.isfinite(squared), judge(squared, next_rz), fault)
+        wanted = relative
+        if plateau is not None and gain is not None:
+            early = jnp.maximum(relative, jnp.asarray(plateau.rtol, b.dtype) ** 2)
+            wanted = jnp.where(recent < plateau.share * gain, early, relative)
+        flag = jnp.where(usable | ~jnp.isfinite(squared), judge(squared, next_rz, wanted), fault)
         if radius is not None:
             flag = jnp.where(truncated & jnp.isfinite(squared), CGFlag.SOLVED, flag)
         return _State(
@@ -152,36 +177,40 @@ def cg(
             state.steps + 1,
             flag.astype(jnp.int32),
             gain,
+            recent,
             calls,
         )
 
+    nothing = None if radius is None and plateau is None else jnp.zeros((), b.dtype)
+    x, residual, gain, rz = jnp.zeros_like(b), b, nothing, first
+    if guess is not None:
+        guess = project(divide(guess, norm(guess)))
+        product, calls = multiply(guess, calls)
+        curvature = dot(guess, product)
+        alpha = jnp.where(curvature > 0, dot(b, guess) / curvature, 0)
+        x, residual = alpha * guess, project(b - alpha * product)
+        z, squared, rz = measure(residual)
+        gain = None if gain is None else alpha**2 * curvature / 2
+    scalars, curvatures = jnp.stack([squared, rz, rz]), jnp.array([jnp.inf, 0], b.dtype)
+    flag = judge(squared, rz, relative)
     end = while_loop(
         lambda state: (state.flag == CGFlag.UNFINISHED) & (state.steps < max_steps),
         step,
-        _State(
-            jnp.zeros_like(b),
-            b,
-            z,
-            jnp.stack([squared, first, first]),
-            jnp.array([jnp.inf, 0], b.dtype),
-            jnp.int32(0),
-            judge(squared, first),
-            None if radius is None else jnp.zeros((), b.dtype),
-            calls,
-        ),
+        _State(x, residual, z, scalars, curvatures, jnp.int32(0), flag, gain, nothing, calls),
     )
     flag, residual, products, calls = end.flag, jnp.sqrt(end.scalars[0]), end.steps, end.calls
+    products += guess is not None
     if verify is not None:
         product, calls = multiply(end.x, calls)
         residual, products = norm(weighed(project(b - product))), products + 1
         flag = jnp.where((flag == CGFlag.SOLVED) & ~(residual <= verify), CGFlag.SINGULAR, flag)
     least, greatest = end.curvatures
     # Rayleigh quotients show a few outlying eigenvalues; a slow rate shows a wide, dense spectrum.
-    fall = jnp.minimum(end.scalars[1] / first, 1)
+    fall = jnp.minimum(end.scalars[1] / rz, 1)
     by_rate = (4 * (end.steps - 1).astype(b.dtype) / jnp.log(4 / fall)) ** 2
     condition = jnp.fmax(jnp.fmax(divide(greatest, least), by_rate), 1)
     x, residual = scale * end.x, scale * residual
-    gain = None if end.gain is None else scale * (scale * end.gain)
+    gain = None if radius is None else scale * (scale * end.gain)
     return CGResult(x, flag, residual, products, end.direction, least, condition, gain, calls)
 
 

@@ -1,11 +1,12 @@
 """The one curvature model: an approximate inverse Hessian, built from products.
 
 It is dense while that is cheap, and a diagonal beyond. Either way the Hessian is equilibrated
-first, so that the units of each unknown drop out.
+first, so that the units of each unknown drop out. Where products are dear, each large leaf also
+gets a `Kronecker` model within those units.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,16 +15,19 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.linalg.branching import cond, fori_loop, while_loop
+from jaxopt_rbo.linalg import kronecker
+from jaxopt_rbo.linalg.branching import cond, fori_loop, scan, when, while_loop
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, noise, solve_lower, sym
+from jaxopt_rbo.linalg.costs import FREE, Cost
+from jaxopt_rbo.linalg.dense import divide, dot, eye_like, matmul, noise, norm, solve_lower, sym
+from jaxopt_rbo.linalg.kronecker import Kronecker
 
 DENSE_LIMIT = 128
 """The most unknowns for which a dense model is built without first trying CG."""
 
 _BATCH = 64
 _PROBES, _ROUNDS = 6, 12
-_BALANCED = 30.0
+_BALANCED, _BALANCED_IF_POOLED = 30.0, 4.0
 """Rows whose norms lie within this factor of each other need no scaling."""
 _WEAK = 16
 """An eigenvalue below this many times the products' error is as good as zero."""
@@ -83,25 +87,57 @@ class Hessian(NamedTuple):
 
 
 class Curvature(NamedTuple):
-    """The inverse Hessian as `W^T W`. It is the identity until it has been built."""
+    """The inverse Hessian as `W^T W`, or `W K W`. It is the identity until it has been built."""
 
     factor: Array
     """W: a matrix, or a diagonal."""
     built: Array
+    leaves: tuple[Kronecker, ...] = ()
+    """K, beside a diagonal."""
 
     @classmethod
-    def identity(cls, size: int, dtype: DTypeLike, dense_limit: int = DENSE_LIMIT) -> "Curvature":
-        factor = jnp.eye(size, dtype=dtype) if size <= dense_limit else jnp.ones(size, dtype)
-        return cls(factor, jnp.bool_(False))
+    def identity(
+        cls,
+        shapes: Sequence[tuple[int, ...]],
+        dtype: DTypeLike,
+        dense_limit: int = DENSE_LIMIT,
+        cost: Cost = FREE,
+    ) -> "Curvature":
+        """For a point with leaves of these shapes, and an objective of this cost."""
+        size, no = sum(map(math.prod, shapes)), jnp.bool_(False)
+        if size <= dense_limit:
+            return cls(jnp.eye(size, dtype=dtype), no)
+        return cls(jnp.ones(size, dtype), no, kronecker.identities(shapes, cost, dtype))
 
     @property
     def is_dense(self) -> bool:
         return self.factor.ndim == 2
 
+    def price(self, cost: Cost) -> int:
+        """About how many gradients take as long as a build, whose products run in batches."""
+        if self.is_dense:
+            return math.ceil(cost.of(len(self.factor)) / cost.of())
+        products = (1 + self._groups) * cost.of(_PROBES)
+        return math.ceil((products + sum(leaf.arithmetic for leaf in self.leaves)) / cost.of())
+
+    @property
+    def _groups(self) -> int:
+        return max(1, *(math.ceil(leaf.products / _PROBES) for leaf in self.leaves))
+
     def apply(self, r: Array) -> Array:
         if not self.is_dense:
-            return self.factor * (self.factor * r)
+            return self.factor * self._within_units(self.factor * r)
         return cond(self.built, lambda: matmul(matmul(self.factor, r), self.factor), lambda: r)
+
+    def length(self, r: Array) -> Array:
+        """The root of `<r, apply(r)>`, for a model that is not dense."""
+        r = self.factor * r
+        return jnp.sqrt(dot(r, self._within_units(r))) if self.leaves else norm(r)
+
+    def _within_units(self, r: Array) -> Array:
+        for leaf in self.leaves:
+            r = leaf.apply(r)
+        return r
 
     def units(self) -> Array:
         """For each unknown, a move that changes the value about as much as any other's does."""
@@ -117,12 +153,42 @@ class Curvature(NamedTuple):
         """
         if self.is_dense:
             matrix, calls = hessian.matrix(len(self.factor), self.factor.dtype)
-            factor = inverse_factor(matrix)
-            built = jnp.all(jnp.isfinite(factor))
+            model = Curvature(inverse_factor(matrix), self.built)
         else:
-            (factor, _, calls), built = equilibrate(hessian, self.factor), jnp.bool_(True)
-        usable = built & jnp.all(jnp.isfinite(factor))
-        return Curvature(jnp.where(usable, factor, self.factor), built), calls
+            model, _, calls = self.equilibrated(hessian)
+        usable = jnp.all(jnp.isfinite(model.factor))
+        factor = jnp.where(usable, model.factor, self.factor)
+        return Curvature(factor, usable | (not self.is_dense), model.leaves), calls
+
+    def equilibrated(
+        self, hessian: Hessian, fits: Array | None = None
+    ) -> tuple["Curvature", Array, PyTree]:
+        """The next model that is not dense, the Hessian's rows of zeros, and the calls made.
+
+        Where `fits` is false, it is only a diagonal.
+        """
+        pools = self.leaves and all(leaf.pools for leaf in self.leaves)
+        spread = _BALANCED_IF_POOLED if pools else _BALANCED
+        units, flat, calls, last = _equilibrate(hessian, self.factor, spread, _ROUNDS, self.leaves)
+
+        def group(calls: PyTree, seed: Array) -> tuple[PyTree, Array]:
+            products, more = hessian.times(_probes(units, seed))
+            return jax.tree.map(jnp.add, calls, more), units[None] * products
+
+        def fit(carry: PyTree) -> PyTree:
+            calls, more = scan(group, carry[1], _ROUNDS + 1 + jnp.arange(self._groups))
+            sample = jnp.concatenate([last, jax.lax.collapse(more[:-1], 0, 2)])
+            fitted = (
+                leaf.fitted(sample[: max(leaf.products, _PROBES)], more[-1]) for leaf in self.leaves
+            )
+            return tuple(fitted), calls
+
+        leaves = tuple(leaf.forgotten() for leaf in self.leaves)
+        if leaves:
+            leaves, calls = (
+                fit((leaves, calls)) if fits is None else when(fits, fit, (leaves, calls))
+            )
+        return Curvature(units, jnp.bool_(True), leaves), flat, calls
 
 
 class Factorisation(NamedTuple):
@@ -196,22 +262,40 @@ def equilibrate(
     Returns:
         The units, which rows are zero, and the calls made.
     """
-    width = math.log(spread)
+    return _equilibrate(hessian, units, spread, rounds, ())[:3]
+
+
+def _equilibrate(
+    hessian: Hessian, units: Array, spread: float, rounds: int, leaves: Sequence[Kronecker]
+) -> tuple[Array, Array, PyTree, Array]:
+    """Also the last round's products in the new units, if there are leaves to fit to them."""
+    width, kept = math.log(spread), _PROBES if leaves else 0
 
     def improve(carry: PyTree) -> PyTree:
-        done, _, last, units, _, calls = carry
-        probes = noise(_PROBES * len(units), units.dtype, 1 + done).reshape(_PROBES, -1)
-        products, more = hessian.times(probes * units[None])
+        done, _, last, units, _, calls, _ = carry
+        probes = _probes(units, 1 + done)
+        products, more = hessian.times(probes)
         norms = units * jnp.abs(products).mean(0)
+        if leaves:
+            # A row that lies mostly in the normal space is short for that reason alone.
+            norms = divide(norms, jnp.abs(jax.vmap(hessian.project)(probes)).mean(0) / units)
         flat = norms == 0
         logs = jnp.log(jnp.where(flat, norms.max(), norms))
+        for leaf in leaves:
+            logs = leaf.pooled(logs, math.log(_BALANCED))
         # Within the noise of the estimate, equal units stay equal, and eigenvalues stay clustered.
         change = jnp.where(jnp.abs(logs - logs.mean()) < width / 2, logs.mean(), logs)
         units = jnp.where(flat, units, units * jnp.exp(-change / 2))
         # A spread that does not shrink is the error of the products.
         goes_on = (jnp.ptp(logs) > width) & (jnp.ptp(logs) < 0.75 * last) & (done + 1 < rounds)
-        return done + 1, goes_on, jnp.ptp(logs), units, flat, jax.tree.map(jnp.add, calls, more)
+        sample = (units * jnp.exp(-logs.mean() / 2))[None] * products[:kept]
+        calls = jax.tree.map(jnp.add, calls, more)
+        return done + 1, goes_on, jnp.ptp(logs), units, flat, calls, sample
 
-    unknown = jnp.full((), jnp.inf, units.dtype)
-    start = jnp.int32(0), jnp.bool_(True), unknown, units, units < 0, hessian.no_calls
+    unknown, none = jnp.full((), jnp.inf, units.dtype), jnp.zeros((kept, len(units)), units.dtype)
+    start = jnp.int32(0), jnp.bool_(True), unknown, units, units < 0, hessian.no_calls, none
     return while_loop(lambda carry: carry[1], improve, start)[3:]
+
+
+def _probes(units: Array, seed: Array) -> Array:
+    return noise(_PROBES * len(units), units.dtype, seed).reshape(_PROBES, -1) * units[None]

@@ -76,7 +76,9 @@ def test_a_built_preconditioner_undoes_bad_scaling(size, most_steps):
         scaled = scales * v
         return scales * (3 * scaled + jnp.roll(scaled, 1) + jnp.roll(scaled, -1))
 
-    built, _ = Curvature.identity(size, float).rebuilt(Hessian.of(operator, lambda v: v, float))
+    built, _ = Curvature.identity([(size,)], float).rebuilt(
+        Hessian.of(operator, lambda v: v, float)
+    )
     plain, helped = (
         cg(operator, jnp.ones(size), rtol=1e-6, max_steps=most_steps, precondition=precondition)
         for precondition in (None, built.apply)
