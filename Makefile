@@ -8,7 +8,7 @@ EXPERIMENTS := matrix_similarity method_comparison oracle_complexity spdnet_robu
 	hyper_cleaning natural_optimisation natural_search natural_inference networks singular_fisher \
 	homotopy_toys rugged_search global_geometry classifier_robustness
 
-.PHONY: demo experiments test test-slow lint docs bench clean
+.PHONY: demo experiments test test-slow lint docs bench device-check clean
 
 demo: $(VENV)/experiments.installed
 	$(RUN) -m experiments.demo
@@ -32,6 +32,9 @@ docs: $(VENV)/docs.installed
 
 bench: $(VENV)/benchmarks.installed
 	$(RUN) -m experiments.benchmarks $(ARGS)
+
+device-check: $(VENV)/dev.installed
+	$(RUN) -m experiments.benchmarks.device_check $(ARGS)
 
 clean:
 	rm -rf .venv-* .jax_cache results site

@@ -48,6 +48,7 @@ nav:
       - statuses.md
       - manifolds.md
       - optax.md
+      - curvature.md
       - derivatives.md
       - sweeps.md
       - devices.md

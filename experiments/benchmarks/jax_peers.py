@@ -102,7 +102,7 @@ class Task(NamedTuple):
         self,
         peer: str,
         tolerances: Iterable[tuple[float, float]],
-        suffices: Callable[[Array], bool],
+        suffices: Callable[[Progress], bool],
         seconds: float,
     ) -> tuple[float, Setup, int]:
         """The peer's best time to an x that `suffices`, with the setup and the steps that give it.
@@ -111,7 +111,7 @@ class Task(NamedTuple):
         time is infinite.
         """
         found: list[tuple[float, Setup, int]] = []
-        for warm, tol in itertools.product((False, True), tolerances):
+        for warm, tol in itertools.product((True, False), tolerances):
             setup = Setup(peer, warm, Tolerances(*tol))
             steps, took = self._steps(setup, suffices, 1.5 * min(found)[0] if found else seconds)
             if steps:
@@ -120,14 +120,14 @@ class Task(NamedTuple):
         return min(found, default=(math.inf, setup, 0))
 
     def _steps(
-        self, setup: Setup, suffices: Callable[[Array], bool], seconds: float
+        self, setup: Setup, suffices: Callable[[Progress], bool], seconds: float
     ) -> tuple[int, float]:
         """The steps needed, or 0 if they take longer than `seconds`; and the time spent."""
         progress, steps, spent = self.run(setup, 0), 0, 0.0
         while spent <= seconds:
             progress, took = timed(functools.partial(self.run, setup, 1, progress))
             steps, spent = steps + 1, spent + took
-            if suffices(progress.x):
+            if suffices(progress):
                 return steps, spent
         return 0, spent
 

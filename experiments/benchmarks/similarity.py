@@ -81,7 +81,7 @@ def measure(n: int, seed: int) -> dict[str, float]:
         times = {"fine": time_ours(instance, FINE), "first": in_new_process(first_call, instance)}
         for peer in jax_peers.PEERS:
             times[peer], setup, steps = as_task(instance).tune(
-                peer, TOLERANCES, lambda w: true_grad_norm(w, instance) <= FINE, 5.0
+                peer, TOLERANCES, lambda at: true_grad_norm(at.x, instance) <= FINE, 5.0
             )
             times[f"first {peer}"] = in_new_process(first_call, instance, setup, steps)
     return times | {

@@ -19,7 +19,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 
 UserPreconditioner = Callable[..., PyTree]
 
-
+UNCAPPED = 2**30
 _DENSE_LIMIT = 1024
 """The model is built only once CG is slow, and then serves many solves, so it can be large."""
 _DIAGONAL_COST = 32
@@ -140,7 +140,7 @@ class HessianSolver(NamedTuple):
         units: Array | None = None,
         plateau: Plateau | None = None,
         guess: Array | None = None,
-        most: ArrayLike = 2**30,
+        most: ArrayLike = UNCAPPED,
     ) -> tuple[CGResult, Work]:
         """Solve `H x = b`. A lane of a `vmap` that is not `enabled` holds up no other."""
         cost = self.problem.cost

@@ -68,11 +68,12 @@ class Hypergradient(Oracle):
         # The verdict takes differences from a certified gradient, so it needs a sharper one.
         sharp = certifies & (state.model is not None)
         finishes, usual = state.task == Task.FINISH, jnp.where(careful, CAREFUL, LOOSE)
+        unclaimed = jnp.abs(dot(state.gradient, state.direction))
         accuracy = Accuracy(
             level=jnp.where(certifies, CERTIFY, jnp.where(finishes, FINISH, usual)),
             relative=jnp.where(sharp, 0.01, jnp.where(finishes, 1, jnp.where(careful, 0.1, 0.3))),
             tol=jnp.where(state.progress.target < jnp.inf, state.progress.target, 0),
-            value=jnp.where(trying, 0.1 * forecast, jnp.inf),
+            value=jnp.where(trying, 0.1 * forecast, jnp.where(finishes, unclaimed, jnp.inf)),
             plausible=jnp.where(trying, state.value - 2 * forecast, jnp.inf),
             final=(state.limit != Status.RUNNING) | (state.model is not None),
             max_passes=jnp.where(trying, _TRIAL_PASSES, MAX_PASSES),
@@ -132,8 +133,12 @@ class RefinedHypergradient(Hypergradient):
             (before.task == Task.EVALUATE) & (state.obstacle != Status.RUNNING) & ~state.is_stuck
         )
         certifies = ~state.running & ~checked & ~failed & (state.status != Status.NON_FINITE)
-        # A run that is cut short claims nothing, so it needs only y and the value.
-        spent = state.status == Status.MAX_STEPS
+        # A run that is cut short claims nothing, and a certificate may cost more than it did.
+        spent = (
+            (state.status == Status.MAX_STEPS)
+            & (state.steps > 0)
+            & self.oracles.whole[1].cost.is_dear
+        )
         certifies &= ~(spent & (before.task == Task.FINISH))
         state = state.repeated(evaluate=misled, certify=certifies)
         state = state._replace(

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
-from jaxopt_rbo.bilevel.hessian_solver import HessianSolver, UserPreconditioner, Work
+from jaxopt_rbo.bilevel.hessian_solver import UNCAPPED, HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.linalg.branching import cond, when, while_loop
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Plateau
@@ -24,10 +24,9 @@ from jaxopt_rbo.manifolds.packing import Leaves
 LOOSE, CAREFUL, FINISH, CERTIFY = range(4)
 MAX_PASSES = 300
 
-_FIRST_FORCING = (0.1, 0.02, 0.02, 0.02)
+_FIRST_FORCING = (0.1, 0.02, 0.05, 0.02)
 """The first forcing term at each level: the factor by which CG must cut a residual."""
-_PLATEAUS = (0.01, 0.005, 0.005, 0.0)
-"""At each level, the share of its whole gain below which CG's last steps may end it."""
+_PLATEAU = Plateau(rtol=0.1, share=0.01)
 _CONTRACTION = 0.35
 """A full Newton step that cuts the gradient by this much shows that y is near its solution."""
 _MAX_STRIKES = 4
@@ -40,7 +39,8 @@ class Accuracy(NamedTuple):
     `plausible`. Then, and in CAREFUL, rounds of both solves go on until one changes the value by
     less than `value`, and h by less than `relative * |h|` or by too little to take `|h|` above
     `tol`. CERTIFY also needs y to stand still and the Hessian to pass a probe; but unless the
-    estimate is `final`, it spares the probe for an h that is above `tol` anyway.
+    estimate is `final`, it spares the probe for an h that is above `tol` anyway. FINISH is CAREFUL
+    with a short probe.
     """
 
     level: ArrayLike
@@ -138,7 +138,6 @@ class Newton:
         self.precision = problem.oracles.precision
         self.loose = jnp.asarray(accuracy.level == LOOSE)
         self.certifying = jnp.asarray(accuracy.level == CERTIFY)
-        self.thorough = jnp.asarray(accuracy.level >= FINISH)
 
     def run(self, start: Estimate, work: Work, enabled: ArrayLike = True) -> tuple[Estimate, Work]:
         """Go on from `start`, whose gradient must be NaN unless it was taken at this same x."""
@@ -214,10 +213,9 @@ class Newton:
         units = work.preconditioner.model.units()
         short = precision.is_short(remaining, here.chart.extent(), state.start, units)
         still = (here.grad_norm == 0) | (step.is_exact & short)
-        still |= self._leaves_nothing(state, here, lower, contraction)
         contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
         # An h known to be far above `tol` certifies nothing, so it can wait until y is solved.
-        waits = self.thorough & (norm(state.estimate.gradient) > 10 * self.accuracy.tol)
+        waits = self.certifying & (norm(state.estimate.gradient) > 10 * self.accuracy.tol)
         near = enabled & (still | (contracted & ~waits) | ~(lowest | flattest))
 
         estimate = state.estimate._replace(y=here.chart, lower_norm=here.grad_norm)
@@ -228,18 +226,17 @@ class Newton:
         strikes = jnp.where(lowest | flattest | sharper, 0, state.strikes + 1)
         unbounded = step.escapes & (here.size > precision.eps**-2)
         last = strikes >= _MAX_STRIKES
-        settled = found.settled & (still | ~self.thorough)
+        settled = found.settled & (still | ~self.certifying)
         h = found.estimate
         wanted = self.accuracy.final | (h.bound <= self.accuracy.tol) | (norm(h.gradient) == 0)
         solved = near & (found.solve.flag == CGFlag.SOLVED)
-        probing = self.thorough & wanted & solved & (settled | last)
+        probing = (self.accuracy.level >= FINISH) & wanted & solved & (settled | last)
 
         def probe(found: _Round) -> _Round:
-            # At FINISH it only explains a failure, which is worth a small share of the run.
-            spare = found.work.counts.hessian_products // 16 + (
-                10 if self.problem.cost.is_dear else 50
+            # At FINISH it can only explain a failure, which is worth a small share of the run.
+            most = jnp.where(
+                self.certifying, UNCAPPED, 10 + found.work.counts.hessian_products // 16
             )
-            most = jnp.where(self.certifying, 2**30, spare)
             solve, work = solver.probe(found.work, probing, most)
             cut_short = (solve.products > most) & (solve.flag <= CGFlag.SINGULAR)
             flag = jnp.where(cut_short, jnp.int32(CGFlag.SOLVED), solve.flag)
@@ -247,8 +244,9 @@ class Newton:
 
         found = when(probing, probe, found)
         # A cut of the residual bounds the error only together with the condition number.
-        deep = state.forcing <= 3 * self._tighten(state.forcing, found.work)
-        deep |= self._plateau(state.leeway, work).share > 0
+        deep = self._is_rough(work) | (
+            state.forcing <= 3 * self._tighten(state.forcing, found.work)
+        )
         done = last | (settled & deep & (found.solve.flag == CGFlag.SOLVED))
 
         unsettled = near & (found.estimate.error < jnp.inf)
@@ -297,20 +295,6 @@ class Newton:
             done=done | unbounded | (flag == CGFlag.NON_FINITE),
         )
 
-    def _leaves_nothing(
-        self, state: _State, here: Sample, lower: Lower, contraction: Array
-    ) -> Array:
-        """At FINISH: whether further steps would change the value of neither level.
-
-        Where the Hessian is nearly singular, they can stay long after that.
-        """
-        step, known, small = state.step, state.estimate, self.precision.step
-        gains = -step.forecast * contraction**2 <= small**2 * jnp.abs(here.value)
-        moves = jnp.abs(dot(known.v, lower.gradient)) <= small * jnp.abs(known.value)
-        return (
-            (self.accuracy.level == FINISH) & step.is_exact & (step.fraction == 1) & gains & moves
-        )
-
     def _measure(
         self, found: _Round, solver: HessianSolver, lower: Lower, state: _State, enabled: Array
     ) -> _Round:
@@ -355,17 +339,22 @@ class Newton:
             steady | (self.loose & (value + precision.noise(value) >= accuracy.plausible)),
         )
 
+    def _is_rough(self, work: Work) -> Array:
+        """Whether solves need only cut their error, and not bound it.
+
+        Short of a certificate, rounds that agree show the accuracy too. But a dense model makes
+        thorough solves cheap.
+        """
+        return self.loose if work.preconditioner.model.is_dense else ~self.certifying
+
     def _plateau(self, leeway: Array, work: Work) -> Plateau:
-        """A dense model makes thorough solves cheap, so with one only a loose solve stops early."""
-        share = jnp.array(_PLATEAUS, leeway.dtype)[self.accuracy.level]
-        if work.preconditioner.model.is_dense:
-            share = jnp.where(self.loose, share, 0)
-        return Plateau(_FIRST_FORCING[LOOSE] * leeway, share * leeway)
+        share = jnp.where(self._is_rough(work), _PLATEAU.share * leeway, 0)
+        return Plateau(_PLATEAU.rtol * leeway, share)
 
     def _tighten(self, forcing: Array, work: Work) -> Array:
         """A forcing term at least as small as the condition number calls for."""
         condition = work.preconditioner.condition
-        needed = jnp.where(self.loose, 0.5 / jnp.sqrt(condition), 0.1 / condition)
+        needed = jnp.where(self._is_rough(work), 0.5 / jnp.sqrt(condition), 0.1 / condition)
         return jnp.maximum(jnp.minimum(forcing, needed), 4 * self.precision.eps)
 
 

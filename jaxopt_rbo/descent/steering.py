@@ -1,4 +1,4 @@
-"""When to measure the curvature for a solver that can use it, and doing so in a run with a `tol`."""
+"""When to measure the curvature for a solver that uses it, and how in a run with a `tol`."""
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def first_due(model: Curvature, cost: Cost) -> int:
 
 
 def interval(model: Curvature, cost: Cost, evaluations: Array) -> Array | int:
-    """The evaluations until the next: what a dense model costs, or in proportion to those so far."""
+    """The evaluations until the next: what a dense model costs, or a multiple of those so far."""
     if not model.is_dense:
         return 3 * evaluations if model.leaves else evaluations
     longest = _longest_wait(model)

@@ -27,7 +27,7 @@ DENSE_LIMIT = 128
 
 _BATCH = 64
 _PROBES, _ROUNDS = 6, 12
-_BALANCED, _BALANCED_IF_POOLED = 30.0, 4.0
+_BALANCED = 30.0
 """Rows whose norms lie within this factor of each other need no scaling."""
 _WEAK = 16
 """An eigenvalue below this many times the products' error is as good as zero."""
@@ -167,9 +167,9 @@ class Curvature(NamedTuple):
 
         Where `fits` is false, it is only a diagonal.
         """
-        pools = self.leaves and all(leaf.pools for leaf in self.leaves)
-        spread = _BALANCED_IF_POOLED if pools else _BALANCED
-        units, flat, calls, last = _equilibrate(hessian, self.factor, spread, _ROUNDS, self.leaves)
+        units, flat, calls, last = _equilibrate(
+            hessian, self.factor, _BALANCED, _ROUNDS, self.leaves
+        )
 
         def group(calls: PyTree, seed: Array) -> tuple[PyTree, Array]:
             products, more = hessian.times(_probes(units, seed))
@@ -281,10 +281,11 @@ def _equilibrate(
             norms = divide(norms, jnp.abs(jax.vmap(hessian.project)(probes)).mean(0) / units)
         flat = norms == 0
         logs = jnp.log(jnp.where(flat, norms.max(), norms))
-        for leaf in leaves:
-            logs = leaf.pooled(logs, math.log(_BALANCED))
         # Within the noise of the estimate, equal units stay equal, and eigenvalues stay clustered.
         change = jnp.where(jnp.abs(logs - logs.mean()) < width / 2, logs.mean(), logs)
+        for leaf in leaves:
+            change = leaf.pooled(logs, change, width / 2)
+        logs = change if leaves else logs
         units = jnp.where(flat, units, units * jnp.exp(-change / 2))
         # A spread that does not shrink is the error of the products.
         goes_on = (jnp.ptp(logs) > width) & (jnp.ptp(logs) < 0.75 * last) & (done + 1 < rounds)

@@ -25,7 +25,9 @@ from jaxopt_rbo.linalg.meshes import may_be_sharded
 _LEAST_RANK, _MOST_RANK, _MOST_ROWS = 8, 192, 256
 _OVERSAMPLING = 1.25
 _SAMPLE_ENTRIES = 2**24
-_MOST_LEAVES = 8
+_MOST_LEAVES, _LEAST_POOL = 8, 4
+_OUTLYING, _MANY = math.log(8), 0.02
+"""The estimate of a norm is this far off once in 100,000 entries."""
 _WORTHWHILE = 4.0
 """A basis is applied if curvatures in it differ by this factor, so that it may halve CG's steps."""
 
@@ -37,6 +39,8 @@ class Kronecker(eqx.Module):
     shape: tuple[int, int] = eqx.field(static=True)
     stiff: Array
     """The stiffest combinations along the long side, as orthonormal rows."""
+    stiff_columns: Array
+    """Their transpose, since a product with a transposed operand is several times slower."""
     basis: Array | None
     """All those along the short side, likewise."""
     head: Array
@@ -60,7 +64,8 @@ class Kronecker(eqx.Module):
             return None
         basis, no = jnp.eye(short, dtype=dtype) if rotates else None, jnp.bool_(False)
         head, tail = jnp.ones((short, rank), dtype), jnp.ones((short, 1), dtype)
-        return cls(start, shape, jnp.zeros((rank, long), dtype), basis, head, tail, no, no)
+        stiff = jnp.zeros((rank, long), dtype)
+        return cls(start, shape, stiff, stiff.T, basis, head, tail, no, no)
 
     @property
     def products(self) -> int:
@@ -73,11 +78,6 @@ class Kronecker(eqx.Module):
         return self._width**2 * (5 * max(self.shape) / MULTIPLY_ADDS + 2 * self._width)
 
     @property
-    def pools(self) -> bool:
-        """Whether it has enough rows for `pooled` to take out most of the noise."""
-        return min(self.shape) >= 4
-
-    @property
     def _width(self) -> int:
         return int(_OVERSAMPLING * len(self.stiff))
 
@@ -88,13 +88,24 @@ class Kronecker(eqx.Module):
             matrix = cond(self.deflates, self._deflated, lambda matrix: matrix, matrix)
         return self._write(vector, unfused(self._rotated(matrix / self.tail, back=True)))
 
-    def pooled(self, logs: Array, noise: float) -> Array:
-        """Each entry as the sum of its row's and its column's effects, if it is within `noise`."""
-        if not self.pools:
-            return logs
+    def pooled(self, logs: Array, changes: Array, least: float) -> Array:
+        """`changes`, with this leaf's made from the logarithms of the Hessian's row norms.
+
+        Scaling whole rows and columns keeps a Kronecker product one. So an entry gets a unit of its
+        own only if it stands out from the noise, and a row or a column if its effect is `least`.
+        """
+        if min(self.shape) < _LEAST_POOL:
+            return changes
         matrix = self._read(logs)
-        smooth = matrix.mean(0, keepdims=True) + matrix.mean(1, keepdims=True) - matrix.mean()
-        return self._write(logs, jnp.where(jnp.abs(matrix - smooth) < noise, smooth, matrix))
+        mean = matrix.mean()
+        rows, columns = (matrix.mean(axis, keepdims=True) - mean for axis in (0, 1))
+        own = matrix - mean - rows - columns
+        outlying = jnp.abs(own) > _OUTLYING
+        own = jnp.where(outlying | (outlying.mean(dtype=own.dtype) > _MANY), own, 0)
+        rows, columns = (
+            jnp.where(jnp.abs(effect) > least, effect, 0) for effect in (rows, columns)
+        )
+        return self._write(changes, mean + rows + columns + own)
 
     def fitted(self, products: Array, others: Array) -> "Kronecker":
         """The model for products of an equilibrated Hessian with random vectors.
@@ -103,32 +114,33 @@ class Kronecker(eqx.Module):
         its own leading directions, whatever the Hessian is.
         """
         sample, test = (unfused(self._read(rows)) for rows in (products, others))
-        model = self
+        model, rank = self, len(self.stiff)
+        if rank:
+            if self.basis is not None:
+                # Else the stiffest rows would do all the teaching.
+                sample = matmul(_whitening(_gram(sample)), sample)
+            stiff = _leading_rows(jax.lax.collapse(sample, 0, 2), rank, self._width)
+            shares = matmul(test, stiff.T)
+            test -= matmul(shares, stiff)
         if self.basis is not None:
-            gram = matmul(sample, sample.mT).sum(0)
-            values, vectors = jnp.linalg.eigh(gram, symmetrize_input=False)
+            values, vectors = jnp.linalg.eigh(_gram(test), symmetrize_input=False)
             rotates = values[-1] > _WORTHWHILE**2 * values[0]
             model = dataclasses.replace(model, basis=vectors.T, rotates=rotates)
-            test = model._rotated(test)
 
-        def root_mean(squares: Array) -> Array:
+        def sizes(matrices: Array) -> Array:
             # Unless the rows differ, their mean is the same with less noise.
-            squares = squares.mean(0)
-            return jnp.sqrt(jnp.where(model.rotates, squares, squares.mean(0, keepdims=True)))
+            squares = jnp.mean(model._rotated(matrices) ** 2, 0)
+            return jnp.where(model.rotates, squares, squares.mean(0, keepdims=True))
 
         # A Gram matrix resolves curvatures down to this share of the greatest.
-        resolved = float(jnp.finfo(sample.dtype).eps) ** 0.5
-        if rank := len(self.stiff):
-            stiff = _leading_rows(jax.lax.collapse(sample, 0, 2), rank, self._width)
-            shares = matmul(jax.lax.collapse(test, 0, 2), stiff.T)
-            test -= matmul(shares, stiff).reshape(test.shape)
-        tail = root_mean(jnp.mean(test**2, 2, keepdims=True)) / (1 - rank / test.shape[2]) ** 0.5
+        resolved = float(jnp.finfo(test.dtype).eps) ** 0.5
+        tail = jnp.sqrt(sizes(test).sum(1, keepdims=True) / (test.shape[2] - rank))
         tail = jnp.maximum(tail, resolved * tail.max())
         if rank:
-            sizes = root_mean(shares.reshape(len(test), -1, rank) ** 2)
-            head = jnp.clip(sizes / tail, 1, 1 / resolved)
+            head = jnp.clip(jnp.sqrt(sizes(shares)) / tail, 1, 1 / resolved)
+            deflates = head.max() > _WORTHWHILE
             model = dataclasses.replace(
-                model, stiff=stiff, head=head, deflates=head.max() > _WORTHWHILE
+                model, stiff=stiff, stiff_columns=stiff.T, head=head, deflates=deflates
             )
         usable = jnp.all((tail > 0) & (tail < jnp.inf))
         return select(usable, dataclasses.replace(model, tail=tail), self.forgotten())
@@ -138,13 +150,10 @@ class Kronecker(eqx.Module):
         return dataclasses.replace(self, tail=jnp.ones_like(self.tail), deflates=no, rotates=no)
 
     def _deflated(self, matrix: Array) -> Array:
-        shares = (
-            matmul(matrix, self.stiff.T) if len(matrix) > 1 else matmul(self.stiff, matrix[0])[None]
-        )
-        excess = unfused(shares) * (1 - 1 / self.head)
-        return matrix - unfused(
-            matmul(excess if len(matrix) > 1 else excess[0], self.stiff)
-        ).reshape(matrix.shape)
+        def times(a: Array, b: Array) -> Array:
+            return unfused(matmul(a, b) if len(a) > 1 else matmul(a[0], b)[None])
+
+        return matrix - times(times(matrix, self.stiff_columns) * (1 - 1 / self.head), self.stiff)
 
     def _rotated(self, matrices: Array, back: bool = False) -> Array:
         if (basis := self.basis) is None:
@@ -187,7 +196,15 @@ def _leading_rows(matrix: Array, rank: int, width: int) -> Array:
     vectors = jnp.linalg.eigh(matmul(matrix, matrix.T), symmetrize_input=False)[1]
     rows = unfused(matmul(unfused(vectors.T[: -rank - 1 : -1]), matrix))
     rows = divide(rows, jnp.linalg.norm(rows, axis=1, keepdims=True))
-    # The last are far from orthogonal. The shift keeps any from growing, so the model is definite.
-    gram = matmul(rows, rows.T)
-    shift = 4 * rank**0.5 * float(jnp.finfo(matrix.dtype).eps) * eye_like(gram)
-    return matmul(solve_lower(jnp.linalg.cholesky(gram + shift), eye_like(gram)), rows)
+    # The last are far from orthogonal. None may grow beyond 1, or the model would be indefinite.
+    return matmul(_whitening(matmul(rows, rows.T)), rows)
+
+
+def _gram(matrices: Array) -> Array:
+    return matmul(matrices, matrices.mT).sum(0)
+
+
+def _whitening(gram: Array) -> Array:
+    """What makes rows with this Gram matrix orthonormal, or a little shorter."""
+    shift = 4 * len(gram) ** 0.5 * float(jnp.finfo(gram.dtype).eps) * jnp.diagonal(gram).max()
+    return solve_lower(jnp.linalg.cholesky(gram + shift * eye_like(gram)), eye_like(gram))

@@ -16,7 +16,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.branching import cond
-from jaxopt_rbo.linalg.dense import divide, noise, norm, unfused
+from jaxopt_rbo.linalg.dense import divide, matmul, noise, norm, unfused
 from jaxopt_rbo.linalg.meshes import in_automatic_axes, spec_of
 from jaxopt_rbo.loop.inputs import as_count, as_setting
 from jaxopt_rbo.loop.saving import with_modules, without_modules
@@ -117,10 +117,24 @@ def _directions(
         momentum.astype(m.dtype) * m + g for m, g in zip(state.momenta, gradients, strict=True)
     ]
     directions = [
-        _unit(k.apply_transposed_to_matrix(k.apply_to_matrix(m))).reshape(g.shape).astype(g.dtype)
+        _unit(_preconditioned(k, m)).reshape(g.shape).astype(g.dtype)
         for k, m, g in zip(factors, momenta, leaves, strict=True)
     ]
     return directions, momenta, factors
+
+
+def _preconditioned(factor: Tensor, matrix: Array) -> Array:
+    """`K1^T K1 matrix K2^T K2`. A wide leaf is never transposed, which costs more than the rest."""
+    left, right = factor.parts
+    if isinstance(right, Arrow):
+        diagonal, a, b = unfused(right.covariance_terms())
+        matrix = matrix * diagonal[None] + unfused(matmul(matmul(matrix, unfused(a.T)), b))
+    else:
+        matrix = right.covariance_times(matrix)
+    if not isinstance(left, Arrow):
+        return left.covariance_times(matrix.T).T
+    diagonal, a, b = unfused(left.covariance_terms())
+    return diagonal[:, None] * matrix + unfused(matmul(unfused(b.T), matmul(a, matrix)))
 
 
 def _learn(factor: Tensor, gradient: Array, seed: Array) -> Tensor:

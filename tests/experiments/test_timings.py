@@ -1,37 +1,39 @@
-import jax
-import numpy as np
+import subprocess
+import sys
+
 import pytest
 
 import jaxopt_rbo as rbo
-from experiments.benchmarks.timings import ours
+from experiments.benchmarks.timings import peers, sides
 from experiments.benchmarks.timings.interfaces import Program
-from experiments.benchmarks.timings.problems import PROBLEMS
-from tests.solvers import EXPORTED
+from experiments.benchmarks.timings.jobs import JOBS, TINY
+from experiments.benchmarks.timings.manifold_jobs import manifold_jobs
+from tests.pages import ROOT
 
 
-def test_every_solver_and_manifold_is_a_subject():
-    subjects = {
-        side.name.split(".")[-1]
-        for name, sized in PROBLEMS.items()
-        for side in ours.subjects(name, sized(False), 1)
-    }
-    exports = {name: getattr(rbo, name) for name in rbo.__all__}
-    manifolds = {
-        name
-        for name, kind in exports.items()
-        if isinstance(kind, type)
-        and issubclass(kind, rbo.Manifold)
-        and not name.endswith("Manifold")
-    }
-    assert manifolds | {name.split(".")[-1] for name in EXPORTED} <= subjects
+def test_every_manifold_has_a_job():
+    timed = {type(job.manifold or rbo.Euclidean()) for job in (JOBS | manifold_jobs()).values()}
+    exports = {name: getattr(rbo, name) for name in rbo.__all__ if not name.endswith("Manifold")}
+    kinds = {kind for kind in exports.values() if isinstance(kind, type)}
+    assert timed == {kind for kind in kinds if issubclass(kind, rbo.Manifold)}
 
 
 @pytest.mark.slow
-def test_the_steps_found_are_the_fewest_that_reach_the_accuracy():
-    problem = PROBLEMS["Sphere"](False)
-    instance = jax.device_get(problem.make(5, np.random.default_rng(0)))
-    (side,) = ours.subjects("Sphere", problem, 5)
-    program = Program(side, "jit", problem, [instance])
-    steps = program.time(1e-3).steps
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_the_steps_found_are_the_fewest_that_reach_the_accuracy(is_ours):
+    problem = TINY["Rayleigh"]
+    instance = problem.instance(False, 0)
+    side = sides.ours(problem) if is_ours else next(peers.candidates(problem, 1e-6))
+    program = Program(side, "jit", problem, [instance], "float64")
+    steps = program.time(1e-6).steps
     errors = [problem.error(program.run(k, program.zero)[0], instance) for k in (steps, steps - 2)]
-    assert errors[0] <= 1e-3 < errors[1]
+    assert errors[0] <= 1e-6 < errors[1]
+
+
+@pytest.mark.slow
+def test_a_device_check_that_runs_out_of_time_fails_and_says_so(tmp_path):
+    output = tmp_path / "check.md"
+    options = ["--seconds", "2", "--output", output]
+    command = [sys.executable, "-m", "experiments.benchmarks.device_check", *options]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, check=False).returncode == 1
+    assert output.read_text(encoding="utf-8").count("STOPPED") == 2

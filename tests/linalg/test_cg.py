@@ -1,10 +1,12 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxopt_rbo.linalg import CGFlag, cg
+from jaxopt_rbo.linalg import CGFlag, Plateau, cg
 from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature, Hessian
 
 
@@ -84,3 +86,21 @@ def test_a_built_preconditioner_undoes_bad_scaling(size, most_steps):
         for precondition in (None, built.apply)
     )
     assert (plain.flag, helped.flag) == (CGFlag.UNFINISHED, CGFlag.SOLVED)
+
+
+def test_a_plateau_ends_a_slow_solve_with_little_error_left():
+    spectrum, exact = np.geomspace(1e-8, 1, 3000), np.ones(3000)
+    solve = functools.partial(cg, lambda v: spectrum * v, jnp.asarray(spectrum), max_steps=10**5)
+    early = solve(rtol=1e-5, plateau=Plateau(0.1, 0.01))
+    assert early.flag == CGFlag.SOLVED
+    assert spectrum @ (early.x - exact) ** 2 < 0.01 * spectrum.sum()
+    assert early.products < solve(rtol=1e-5).products / 10
+
+
+@pytest.mark.parametrize(("noise", "share"), [(1e-5, 0.7), (1e3, 1.2)])
+def test_a_guess_saves_steps_if_it_is_good_and_never_changes_the_solution(noise, share):
+    spectrum, rng = np.geomspace(1e-3, 1, 500), np.random.default_rng(0)
+    solve = functools.partial(cg, lambda v: spectrum * v, jnp.ones(500), rtol=1e-8, max_steps=999)
+    guessed = solve(guess=jnp.asarray(-7 / spectrum * (1 + noise * rng.normal(size=500))))
+    assert np.allclose(guessed.x, 1 / spectrum, rtol=1e-6)
+    assert guessed.products < share * solve().products

@@ -1,1 +1,1 @@
-"""Every solver and manifold through every interface, beside the best peer for its job."""
+"""The defaults on real jobs, through every interface, beside the best peer for each."""

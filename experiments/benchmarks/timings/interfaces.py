@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from experiments.benchmarks.timings.problems import Instance, Problem
+from experiments.benchmarks.timings.problems import Instance, Problem, in_dtype
 from experiments.benchmarks.timings.sides import Side
 from experiments.report import timed
 
@@ -20,29 +20,37 @@ _PATIENCE = 1.0
 
 class Timing(NamedTuple):
     seconds: float
-    """Infinite if the accuracy was not reached."""
+    """If the accuracy was not reached, those of the longest try."""
     first: float
     steps: int
+    """0 if the accuracy was not reached."""
     megabytes: float
+    error: float = 0.0
     gradient: Any = None
+
+    @property
+    def rank(self) -> float:
+        return self.seconds if self.steps else math.inf
 
 
 def applies(side: Side, interface: str) -> bool:
     if interface == "update":
         return side.stepper is not None
-    return side.run is not None and (interface != "grad" or side.has_derivative)
+    return interface != "grad" or side.has_derivative
 
 
 class Program:
-    """A side, compiled from cold caches for one interface."""
+    """A side, compiled for one interface."""
 
-    def __init__(self, side: Side, interface: str, problem: Problem, lanes: list[Instance]) -> None:
+    def __init__(
+        self, side: Side, interface: str, problem: Problem, lanes: list[Instance], dtype: str
+    ) -> None:
         self.side, self.interface, self.problem = side, interface, problem
         self.lanes = lanes if interface == "vmap" else lanes[:1]
-        given = jax.tree.map(lambda *a: np.stack(a), *lanes) if interface == "vmap" else lanes[0]
-        self.given, self.zero = jax.device_put((given, np.zeros((), lanes[0].start.dtype)))
+        cast = [in_dtype(lane, dtype) for lane in self.lanes]
+        given = jax.tree.map(lambda *a: np.stack(a), *cast) if interface == "vmap" else cast[0]
+        self.given, self.zero = jax.device_put((given, np.zeros((), dtype)))
         self.megabytes = math.nan
-        jax.clear_caches()
         self.run, self.compiling = timed(self._loop if interface == "update" else self._whole)
 
     def _compile(self, fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
@@ -53,10 +61,10 @@ class Program:
         return compiled
 
     def _whole(self) -> Callable[..., Any]:
-        run: Any = self.side.run
+        run = self.side.run
         if self.interface == "call":
-            run(self.given, 1, 0.0)
-            return lambda steps, tol: (*run(self.given, steps, 0.0), None)
+            run(self.given, 1, None)
+            return lambda steps, tol: (*run(self.given, None, None), None)
 
         def plain(instance: Instance, steps: Any, tol: Any) -> Any:
             return *run(instance, steps, tol), None
@@ -64,7 +72,8 @@ class Program:
         def with_gradient(instance: Instance, steps: Any, tol: Any) -> Any:
             def loss(target: Any) -> Any:
                 found = run(instance._replace(data=(target, *instance.data[1:])), steps, tol)
-                return jnp.sum(jnp.sin(self.problem.view(found[0]) + 1) * instance.solution), found
+                seen = self.problem.view(found[0]).ravel()
+                return seen @ jnp.sin(jnp.arange(seen.size, dtype=seen.dtype)), found
 
             gradient, found = jax.grad(loss, has_aux=True)(instance.data[0])
             return *found, gradient
@@ -100,28 +109,29 @@ class Program:
         lanes = (jax.tree.map(lambda a, k=k: a[k], x) for k in range(LANES))
         return float(np.max(list(map(self.problem.error, lanes, self.lanes))))
 
-    def _least_steps(self, accuracy: float) -> int:
-        """To within about 6%; 0 if patience runs out."""
+    def _least_steps(self, accuracy: float) -> tuple[int, float]:
+        """To within about 6%; or 0, and the seconds of the run at which patience ran out."""
         low, high = 0, 1
         while True:
             (x, _, _), seconds = timed(functools.partial(self.run, high, self.zero))
             if (error := self._error(x)) <= accuracy:
                 break
-            if (seconds > _PATIENCE and high > 4) or high > 50_000:
-                return 0
+            if (seconds > _PATIENCE and high > 4) or high > 20_000:
+                return 0, seconds
             low, high = high, high * (4 if error > accuracy**0.3 else 2)
         while high - low > max(1, high // 16):
             middle = (low + high) // 2
             reached = self._error(self.run(middle, self.zero)[0]) <= accuracy
             low, high = (low, middle) if reached else (middle, high)
-        return high
+        return high, seconds
 
     def time(self, accuracy: float) -> Timing:
-        missed = Timing(math.inf, self.compiling, 0, self.megabytes)
-        if not (steps := self._least_steps(accuracy)):
+        steps, seconds = (1, 0.0) if self.interface == "call" else self._least_steps(accuracy)
+        missed = Timing(seconds, self.compiling, 0, self.megabytes)
+        if not steps:
             return missed
         run = functools.partial(self.run, steps, self.zero)
-        (_, norm, gradient), seconds = timed(run)
+        (x, norm, gradient), seconds = timed(run)
         if self.interface == "grad" and norm is not None:
             # Our derivative needs a run that has converged, so it gets the tolerance that it met.
             for share in (1.5, 1.01, 0.5, 0.1):
@@ -131,9 +141,11 @@ class Program:
                     break
             else:
                 return missed
+        if not (error := self._error(x)) <= accuracy:
+            return missed._replace(seconds=seconds)
         repeats = int(np.clip(0.2 / seconds, 1, 30))
         seconds = min(seconds, *(timed(run)[1] for _ in range(repeats)))
-        return Timing(seconds, self.compiling + seconds, steps, self.megabytes, gradient)
+        return Timing(seconds, self.compiling + seconds, steps, self.megabytes, error, gradient)
 
 
 @functools.cache

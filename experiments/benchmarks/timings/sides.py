@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from experiments.benchmarks.timings.problems import Instance
+import optax
+
+import jaxopt_rbo as rbo
+from experiments.benchmarks.timings.problems import Instance, Problem
 
 
 class Stepper(NamedTuple):
@@ -14,9 +17,35 @@ class Stepper(NamedTuple):
 
 class Side(NamedTuple):
     name: str
-    run: Callable[[Instance, Any, Any], tuple[Any, Any]] | None
+    run: Callable[[Instance, Any, Any], tuple[Any, Any]]
     """From the steps and a tolerance to the point, and to the gradient norm if it has one."""
     stepper: Stepper | None = None
-    has_derivative: bool = False
-    accuracy: float | None = None
-    """In place of the problem's, for a method whose noise or bias fades only slowly."""
+    has_derivative: bool = True
+
+
+def ours(problem: Problem) -> Side:
+    """The default solver."""
+
+    def run(instance: Instance, steps: Any, tol: Any) -> tuple[Any, Any]:
+        solution = problem.solve(instance, steps, tol)
+        return solution.x, solution.grad_norm
+
+    return Side("ours", run, None if problem.call == "minimax" else _stepper(problem))
+
+
+def _stepper(problem: Problem) -> Stepper:
+    is_pair = problem.call == "solve"
+    tx = rbo.implicit_lbfgs() if is_pair else rbo.lbfgs()
+    tx = tx if problem.manifold is None else rbo.riemannian(tx, problem.manifold)
+
+    def init(instance: Instance) -> Any:
+        params = (instance.start, instance.lower_start) if is_pair else instance.start
+        return params, tx.init(params)
+
+    def step(carry: Any, data: tuple[Any, ...]) -> Any:
+        params, state = carry
+        fn = problem.fn
+        updates, state = tx.update(None, state, params, value_fn=fn, problem=fn, args=data)
+        return optax.apply_updates(params, updates), state
+
+    return Stepper(init, step, lambda carry: carry[0][0] if is_pair else carry[0])

@@ -1,9 +1,6 @@
-"""The rows of the table of timings.
+"""The rows of the timings. To see a few: `python -m experiments.benchmarks.timings.table PCA`."""
 
-To see a few: `python -m experiments.benchmarks.timings.table SPD dog`.
-"""
-
-import collections
+import csv
 import functools
 import math
 import statistics
@@ -14,38 +11,31 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+import jaxopt_rbo as rbo
 from experiments import report
-from experiments.benchmarks.timings import ours, peers
+from experiments.benchmarks.figures import DOCS
+from experiments.benchmarks.timings import peers, sides
 from experiments.benchmarks.timings.interfaces import LANES, Program, Timing, applies
-from experiments.benchmarks.timings.problems import MANIFOLDS, PROBLEMS
+from experiments.benchmarks.timings.jobs import JOBS, TINY
+from experiments.benchmarks.timings.manifold_jobs import manifold_jobs
+from experiments.benchmarks.timings.problems import Problem
 
-# Each interface meets both sizes and both dtypes, and each subject all four pairs of them.
-CELLS = {
+Cells = dict[tuple[bool, str], tuple[str, ...]]
+"""The interfaces to time, by whether the size is the large one and by dtype."""
+
+EVERY: Cells = {
     (False, "float32"): ("jit", "call", "grad"),
     (True, "float64"): ("jit", "call", "grad"),
     (False, "float64"): ("update", "vmap"),
     (True, "float32"): ("update", "vmap"),
 }
 INTERFACES = ("call", "jit", "update", "vmap", "grad")
-DEFAULTS = {*MANIFOLDS, "lbfgs", "implicit_lbfgs", "minimax", "search", "infer"}
-HEADER = [
-    "subject",
-    "interface",
-    "size",
-    "dtype",
-    "first call s",
-    "ms",
-    "MB",
-    "steps",
-    "peer",
-    "its steps",
-    "ratio",
-    "of first calls",
-]
+_FINEST = {"float32": 1e-6, "float64": 1e-12}
+"""Smaller errors are lost in the rounding of a value."""
 
 
 class Row(NamedTuple):
-    subject: str
+    job: str
     interface: str
     large: bool
     dtype: str
@@ -55,163 +45,137 @@ class Row(NamedTuple):
 
     @property
     def ratio(self) -> float:
-        return self.peer.seconds / self.ours.seconds
+        """If the peer gave up, that of its longest try, which is a lower bound."""
+        return self.peer.seconds / self.ours.seconds if self.ours.steps else 0
 
-    def cells(self) -> list[object]:
-        first, milli, steps, megabytes = (
-            self.ours.first,
-            1e3 * self.ours.seconds,
-            self.ours.steps,
-            self.ours.megabytes,
-        )
-        return [
-            self.subject,
-            self.interface,
-            "large" if self.large else "small",
-            self.dtype,
-            f"{first:.1f}",
-            _short(milli) if steps else "gave up",
-            _short(megabytes),
-            steps or "",
-            self.peer_name,
-            self.peer.steps or "gave up",
-            _short(self.ratio),
-            f"{self.peer.first / first:.1f}",
-        ]
+    @property
+    def shown(self) -> str:
+        if not self.ours.steps:
+            return "gave up"
+        return f"{'' if self.peer.steps else '>'}{_short(self.ratio)}"
+
+    def record(self) -> dict[str, object]:
+        return {
+            "job": self.job,
+            "interface": self.interface,
+            "size": "large" if self.large else "small",
+            "dtype": self.dtype,
+            "first call s": f"{self.ours.first:.1f}",
+            "ms": _short(1e3 * self.ours.seconds),
+            "MB": _short(self.ours.megabytes),
+            "steps": self.ours.steps,
+            "peer": self.peer_name,
+            "its first call s": f"{self.peer.first:.1f}",
+            "its steps": self.peer.steps,
+            "ratio": self.shown,
+        }
 
 
 def _short(number: float) -> str:
     return f"{float(f'{number:.2g}'):g}" if 0 < number < math.inf else "-"
 
 
-class _Cell:
-    """One problem at one size and dtype."""
+class _Size:
+    """One job at one size. Its peer is the one that is fastest under `jit`, where first timed."""
 
-    def __init__(self, name: str, large: bool, dtype: str, winners: dict[bool, int]) -> None:
-        self.name, self.large, self.dtype, self.winners = name, large, dtype, winners
-        self.problem = problem = PROBLEMS[name](large)
-        self.size, self.accuracy = problem.sizes[large], problem.accuracy[dtype == "float64"]
-        lanes = [
-            problem.make(self.size, np.random.default_rng(seed))
-            for seed in range(LANES if "vmap" in CELLS[large, dtype] else 1)
-        ]
-        self.lanes = jax.tree.map(lambda a: np.asarray(a, dtype), lanes)
-        self.peers = list(peers.candidates(problem, self.size, self.accuracy))
-        self._program, self._time = (
-            functools.cache(self._peer_program),
-            functools.cache(self._peer_time),
+    def __init__(self, name: str, problem: Problem, large: bool, lanes: int) -> None:
+        self.name, self.problem, self.large = name, problem, large
+        self.lanes = [problem.instance(large, seed) for seed in range(lanes)]
+        self.ranking: list[int] = []
+
+    def rows(self, dtype: str, interfaces: Sequence[str]) -> Iterator[Row]:
+        problem, accuracy = self.problem, self.problem.accuracy[dtype == "float64"]
+        ours, others = sides.ours(problem), list(peers.candidates(problem, accuracy))
+
+        @functools.cache
+        def program(index: int, interface: str) -> Program:
+            return Program(others[index], interface, problem, self.lanes, dtype)
+
+        @functools.cache
+        def peer(index: int, interface: str, accuracy: float) -> Timing:
+            return program(index, "jit" if interface == "call" else interface).time(accuracy)
+
+        self.ranking = self.ranking or sorted(
+            range(len(others)), key=lambda k: peer(k, "jit", accuracy).rank
         )
-
-    def _peer_program(self, index: int, interface: str) -> Program:
-        return Program(self.peers[index], interface, self.problem, self.lanes)
-
-    def _peer_time(self, index: int, interface: str, accuracy: float) -> Timing:
-        return self._program(index, interface).time(accuracy)
-
-    def _best_peer(self, interface: str, accuracy: float) -> tuple[str, Timing]:
-        """The one that is fastest under `jit` at this size; another, if that fails here."""
-        indices = range(len(self.peers))
-        if self.large not in self.winners:
-            self.winners[self.large] = min(
-                indices, key=lambda k: self._time(k, "jit", self.accuracy).seconds
-            )
-        for index in sorted(indices, key=lambda k: k != self.winners[self.large]):
-            timing = self._time(index, "jit" if interface == "call" else interface, accuracy)
-            if timing.steps and (timing.gradient is None or np.isfinite(timing.gradient).all()):
-                return self.peers[index].name, timing
-        return self.peers[index].name, timing._replace(seconds=math.inf, steps=0)
-
-    def rows(self, wanted: Sequence[str]) -> Iterator[Row]:
-        for side in ours.subjects(self.name, self.problem, self.size):
-            if wanted and side.name not in wanted:
+        for interface in interfaces:
+            if not (applies(ours, interface) and applies(others[0], interface)):
                 continue
-            accuracy, megabytes = side.accuracy or self.accuracy, math.nan
-            for interface in CELLS[self.large, self.dtype]:
-                if not (applies(side, interface) and applies(self.peers[0], interface)):
-                    continue
-                timing = Program(side, interface, self.problem, self.lanes).time(accuracy)
-                if interface == "call":
-                    timing = timing._replace(megabytes=megabytes)
-                megabytes, (name, peer) = timing.megabytes, self._best_peer(interface, accuracy)
-                if interface == "grad" and timing.steps and peer.steps:
-                    gap = np.linalg.norm(timing.gradient - peer.gradient) / np.linalg.norm(
-                        peer.gradient
-                    )
-                    name += "" if gap <= 100 * accuracy else " (other gradient)"
-                yield Row(side.name, interface, self.large, self.dtype, timing, name, peer)
+            timing = Program(ours, interface, problem, self.lanes, dtype).time(accuracy)
+            # A plain call stops by itself, and its peer must come as close, if it can.
+            reached = max(timing.error, _FINEST[dtype]) if interface == "call" else accuracy
+            tries = [
+                (self.ranking[0], min(reached, accuracy)),
+                *((k, accuracy) for k in self.ranking[:2]),
+            ]
+            for index, goal in tries:
+                if (theirs := peer(index, interface, goal)).steps:
+                    break
+            name = others[index].name
+            if interface == "grad" and timing.steps and theirs.steps:
+                gap = np.linalg.norm(timing.gradient - theirs.gradient)
+                agree = gap <= 30 * accuracy**0.5 * np.linalg.norm(theirs.gradient)
+                name += "" if agree else " (other gradient)"
+            yield Row(self.name, interface, self.large, dtype, timing, name, theirs)
 
 
-def measure(wanted: Sequence[str] = ()) -> Iterator[Row]:
-    for name, sized in PROBLEMS.items():
-        labels = [side.name for side in ours.subjects(name, sized(False), 1)]
-        if wanted and not set(wanted) & set(labels):
-            continue
-        winners: dict[bool, int] = {}
-        for large, dtype in CELLS:
-            with jax.enable_x64(dtype == "float64"):
-                for row in _Cell(name, large, dtype, winners).rows(wanted):
-                    print(*row.cells(), sep="\t", file=sys.stderr)
-                    yield row
+def measure(name: str, problem: Problem, cells: Cells) -> Iterator[Row]:
+    jax.clear_caches()  # A process that holds too many programs runs out of memory mappings.
+    lanes = LANES if any("vmap" in interfaces for interfaces in cells.values()) else 1
+    sized = functools.cache(lambda large: _Size(name, problem, large, lanes))
+    for (large, dtype), interfaces in cells.items():
+        with jax.enable_x64(dtype == "float64"):
+            rows = list(sized(large).rows(dtype, interfaces))
+        for row in rows:
+            print(*row.record().values(), sep="\t", file=sys.stderr)
+        yield from rows
+
+
+def _plan() -> Iterator[tuple[str, Problem, Cells]]:
+    yield from ((name, problem, EVERY) for name, problem in JOBS.items())
+    for name, problem in manifold_jobs().items():
+        yield name, problem, {(True, "float64"): ("jit", "call")}
+    yield from ((name, job, {(False, "float32"): ("jit", "call")}) for name, job in TINY.items())
 
 
 def main(seeds: int) -> None:
-    by_subject = collections.defaultdict(list)
-    for row in measure():
-        by_subject[row.subject].append(row)
-    rows = [
-        row
-        for own in by_subject.values()
-        for row in sorted(own, key=lambda r: (INTERFACES.index(r.interface), r.large))
+    rows = [row for job in _plan() for row in measure(*job)]
+    with (DOCS / "timings.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0].record()), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row.record() for row in rows)
+
+    def ratios(job: str, interface: str) -> str:
+        own = (row for row in rows if (row.job, row.interface) == (job, interface))
+        return " / ".join(row.shown for row in sorted(own, key=lambda row: row.large))
+
+    cells = [[job, *(ratios(job, interface) for interface in INTERFACES)] for job in JOBS]
+    report.print_table("Ratios, small / large", ["job", *INTERFACES], cells)
+    cells = [
+        [
+            type(problem.manifold or rbo.Euclidean()).__name__,
+            job,
+            ratios(job, "call"),
+            ratios(job, "jit"),
+        ]
+        for job, problem in (manifold_jobs() | TINY).items()
     ]
-
-    def ratios(own: list[Row], interface: str) -> str:
-        pair = sorted((row for row in own if row.interface == interface), key=lambda row: row.large)
-        return " / ".join(_short(row.ratio) for row in pair)
-
-    def first_call(own: list[Row]) -> str:
-        small = [row for row in own if not row.large]
-        return f"{max(row.ours.first for row in small):.1f}"
-
-    report.print_table(
-        "Ratios, small / large",
-        ["subject", *INTERFACES, "slowest small first call s"],
-        [
-            [name, *(ratios(own, i) for i in INTERFACES), first_call(own)]
-            for name, own in by_subject.items()
-        ],
-    )
-    groups = {
-        "defaults and manifolds": [r for r in rows if r.subject in DEFAULTS],
-        "other solvers": [r for r in rows if r.subject not in DEFAULTS],
-    }
-    report.print_table(
-        "In sum",
-        [
-            "subjects",
-            "rows",
-            "at least 2",
-            "1 to 2",
-            "below 1",
-            "median ratio",
-            "median of first calls",
-        ],
-        [[name, *_summary(group)] for name, group in groups.items()],
-    )
-    for name, group in groups.items():
-        worst = sorted(
-            (row for row in group if not math.isnan(row.ratio)), key=lambda row: row.ratio
-        )[:10]
-        report.print_table(f"The ten worst rows: {name}", HEADER, [row.cells() for row in worst])
-    report.print_table("Every row", HEADER, [row.cells() for row in rows])
+    report.print_table("Manifolds, and two tiny jobs", ["manifold", "job", "call", "jit"], cells)
+    long = [row for row in rows if row.ours.seconds > 1e-3]
+    groups = {"all": long} | {i: [row for row in long if row.interface == i] for i in INTERFACES}
+    header = ["interface", "rows", "at least 2", "1 to 2", "below 1", "median", "of first calls"]
+    cells = [[name, *_summary(group)] for name, group in groups.items()]
+    report.print_table("The rows that take over 1 ms", header, cells)
 
 
-def _summary(rows: list[Row]) -> list[object]:
-    ratios = np.nan_to_num([row.ratio for row in rows], posinf=np.inf)
-    counts = [np.sum(ratios >= 2), np.sum((ratios >= 1) & (ratios < 2)), np.sum(ratios < 1)]
+def _summary(rows: list[Row]) -> list[str]:
+    ratios = np.array([row.ratio for row in rows])
+    counts = np.histogram(ratios, [0, 1, 2, np.inf])[0][::-1]
     first = statistics.median(row.peer.first / row.ours.first for row in rows)
-    return [len(rows), *counts, _short(float(np.median(ratios))), _short(first)]
+    return [*map(str, (len(rows), *counts)), _short(float(np.median(ratios))), _short(first)]
 
 
 if __name__ == "__main__":
-    print(*HEADER, sep="\t", file=sys.stderr)
-    list(measure(sys.argv[1:]))
+    for job in _plan():
+        if job[0] in sys.argv[1:]:
+            list(measure(*job))

@@ -56,6 +56,14 @@ class Arrow(Factor):
         result = beside(self.middle, v) * v + matmul(v[..., self.head], self.rows)
         return result.at[..., self.tail].add(times_transposed(v, self.columns), unique_indices=True)
 
+    def covariance_terms(self) -> tuple[Array, Array, Array]:
+        """A diagonal d and thin A and B, such that `covariance_times` is by `diag(d) + A^T B`."""
+        one = self.identity()
+        reads, writes = map(jnp.concatenate, ([one.columns, self.rows], [self.columns, one.rows]))
+        scaled = writes * self.middle[None]
+        onward = scaled + matmul(times_transposed(writes, writes), reads)
+        return self.middle**2, jnp.concatenate([reads, scaled]), jnp.concatenate([onward, reads])
+
     def compose(self, other: Self) -> Self:
         return self._with(
             rows=other.apply_transposed(self.rows),
