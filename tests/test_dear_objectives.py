@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
+from experiments.digits import load_mnist
 
 RNG = np.random.default_rng(0)
 MIXING = np.linalg.qr(RNG.normal(size=(150, 150)))[0] / np.arange(1, 151)[:, None]
@@ -50,6 +51,18 @@ def test_a_run_with_a_tol_takes_fewer_calls_than_one_without_a_model(solver):
     assert steered.converged
     assert_allclose(steered.x, exact_weights(-3.0), atol=1e-6)
     assert calls(steered) < calls(plain) / 2
+
+
+def test_a_run_that_a_stale_model_has_stopped_goes_on_without_it():
+    pixels, labels = load_mnist([1000], 0)[0]
+    pixels = np.float32(255 * pixels)
+
+    def loss(weights):
+        return optax.softmax_cross_entropy_with_integer_labels(pixels @ weights, labels).mean()
+
+    sol = rbo.minimize(loss, np.zeros((785, 10), np.float32), tol=1e-4)
+    assert sol.converged
+    assert sol.counts.hessian_products > 0
 
 
 def test_the_verdict_and_the_derivative_are_right(dtype):

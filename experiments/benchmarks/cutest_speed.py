@@ -4,7 +4,6 @@ import functools
 import statistics
 import sys
 import warnings
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +11,10 @@ import numpy as np
 from experiments import report
 from experiments.benchmarks import cutest
 from experiments.benchmarks.measure import fastest
-from experiments.benchmarks.timings import peers
+from experiments.benchmarks.timings import peers, sides
 from experiments.benchmarks.timings.interfaces import Program
 from experiments.benchmarks.timings.jobs import flat
-from experiments.benchmarks.timings.problems import Instance, Problem
-from experiments.benchmarks.timings.sides import Side
+from experiments.benchmarks.timings.problems import Problem
 
 ACCURACY, STEPS = 1e-6, 10_000
 
@@ -27,11 +25,9 @@ def ratios(name: str) -> tuple[float, float] | None:
     instance = flat(start, np.ones_like(start))
     problem = Problem("minimize", objective, lambda *_: instance)
 
-    def run(instance: Instance, steps: Any, tol: Any) -> tuple[Any, Any]:
-        solution = problem.solve(instance, steps)
-        return solution.x, solution.converged
-
-    ours = Program(Side("ours", run), "jit", problem, [instance], "float64")
+    run = sides.ours(problem).run
+    side = sides.Side("with no tol", lambda it, steps, tol: run(it, steps, None))
+    ours = Program(side, "jit", problem, [instance], "float64")
     whole = functools.partial(ours.run, STEPS, ours.zero)
     x, converged, _ = whole()
     if not converged:
@@ -58,7 +54,8 @@ def main(seeds: int) -> None:
     warnings.filterwarnings("ignore", "Explicitly requested dtype", module="sif2jax")
     rows = []
     for label, every in ("up to 100", cutest.small()), ("1,000 to 10,000", cutest.large()):
-        names, found = every[1::4], []
+        names = every[1::4]
+        found: list[tuple[float, float]] = []
         for name in names:
             jax.clear_caches()
             found += filter(None, [pair := ratios(name)])

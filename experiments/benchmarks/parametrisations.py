@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 
-def orthonormal(free: Array) -> Array:
+def orthonormal(free: ArrayLike) -> Array:
     q, r = jnp.linalg.qr(free)
     return q * jnp.sign(jnp.diagonal(r))
 
@@ -15,7 +16,7 @@ def definite(free: Array) -> Array:
     return factor @ factor.T
 
 
-def unit_rows(free: Array) -> Array:
+def unit_rows(free: ArrayLike) -> Array:
     return free / jnp.linalg.norm(free, axis=-1, keepdims=True)
 
 

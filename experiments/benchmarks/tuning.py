@@ -99,6 +99,7 @@ def measure(case: tuple[Any, ...], grids: dict[str, list[tuple[float, float]]]) 
     # As for the peers: compiled, and with no stopping rule.
     ours = functools.partial(jax.jit(rbo.solve, static_argnums=0), *case, tol=0.0)
     whole = rbo.solve(*case, tol=0.0, max_steps=STEPS, history=True)
+    assert whole.history is not None
     target = first - SHARE * (first - judge(whole.x))
     near = target + (first - target) / 50
     for steps in itertools.count(int(np.argmax(whole.history.value <= target))):

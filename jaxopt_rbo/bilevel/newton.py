@@ -230,7 +230,7 @@ class Newton:
         h = found.estimate
         wanted = self.accuracy.final | (h.bound <= self.accuracy.tol) | (norm(h.gradient) == 0)
         solved = near & (found.solve.flag == CGFlag.SOLVED)
-        probing = (self.accuracy.level >= FINISH) & wanted & solved & (settled | last)
+        probing = (jnp.asarray(self.accuracy.level) >= FINISH) & wanted & solved & (settled | last)
 
         def probe(found: _Round) -> _Round:
             # At FINISH it can only explain a failure, which is worth a small share of the run.

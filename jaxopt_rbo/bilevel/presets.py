@@ -24,8 +24,8 @@ def implicit_lbfgs(
 
     A weak Wolfe search runs on `f - <v, grad_y g>`, whose error is of second order in the inner
     residuals. The inner solves start loose and warm, and turn careful if the search has trouble.
-    When CG is slow it builds a preconditioner: a dense factor for up to 1024 lower unknowns; beyond,
-    a diagonal, with Kronecker factors for large leaves if products are dear.
+    When CG is slow it builds a preconditioner: a dense factor for up to 1024 lower unknowns;
+    beyond, a diagonal, with Kronecker factors for large leaves if products are dear.
 
     Args:
         memory_size: the pairs that L-BFGS keeps; by default 5 to 100, by the size of x.

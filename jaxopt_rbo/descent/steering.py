@@ -9,12 +9,12 @@ from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.descent.termination import GradientNorm
-from jaxopt_rbo.linalg.branching import when
+from jaxopt_rbo.linalg.branching import select, when
 from jaxopt_rbo.linalg.costs import Cost
 from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature
 from jaxopt_rbo.loop.status import Status
 
-_DIAGONAL_PRICE = 100
+_DIAGONAL_PRICE, _NEVER = 100, 2**31 - 1
 
 
 def first_due(model: Curvature, cost: Cost) -> int:
@@ -44,7 +44,8 @@ def repays(oracle: Oracle, size: int) -> bool:
 
 
 class Steered(GradientNorm):
-    """`GradientNorm`, which also keeps a model of the curvature. That never ends a run.
+    """`GradientNorm`, which also keeps a model of the curvature. That never ends a run:
+    one that gets stuck with a model goes on without any.
 
     The record is the moves made so far, and the count of evaluations at which a model is due.
     """
@@ -52,7 +53,7 @@ class Steered(GradientNorm):
     reviews = True
 
     def begin(self, oracle: Oracle, state: State) -> State:
-        model = Curvature.identity(state.x.packing.shapes, oracle.dtype, cost=oracle.cost)
+        model = _identity(oracle, state)
         record = state.steps, jnp.int32(first_due(model, oracle.cost))
         return super().begin(oracle, state)._replace(record=record, model=model)
 
@@ -80,6 +81,15 @@ class Steered(GradientNorm):
                 state = state._replace(direction=jnp.where(model.built, newton, state.direction))
             return solver.resume(state)
 
-        return when(
-            (state.status == Status.CONVERGED) & (state.grad_norm > state.tol), rebuild, state
+        assert state.model is not None
+        misled = state.is_stuck & (state.status == state.obstacle) & state.model.built
+        plain = state.repeated(evaluate=misled, certify=jnp.bool_(False))._replace(
+            model=_identity(oracle, state), record=(state.steps, jnp.int32(_NEVER))
         )
+        state = select(misled, solver.resume(plain), state)
+        paused = (state.status == Status.CONVERGED) & (state.grad_norm > state.tol)
+        return when(paused, rebuild, state)
+
+
+def _identity(oracle: Oracle, state: State) -> Curvature:
+    return Curvature.identity(state.x.packing.shapes, oracle.dtype, cost=oracle.cost)

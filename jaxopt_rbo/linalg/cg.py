@@ -162,7 +162,7 @@ def cg(
         beta = next_rz / rz
         fault = jnp.where(quotient < -100 * eps * greatest, CGFlag.INDEFINITE, CGFlag.SINGULAR)
         wanted = relative
-        if plateau is not None and gain is not None:
+        if plateau is not None and gain is not None and recent is not None:
             early = jnp.maximum(relative, jnp.asarray(plateau.rtol, b.dtype) ** 2)
             wanted = jnp.where(recent < plateau.share * gain, early, relative)
         flag = jnp.where(usable | ~jnp.isfinite(squared), judge(squared, next_rz, wanted), fault)
@@ -210,7 +210,7 @@ def cg(
     by_rate = (4 * (end.steps - 1).astype(b.dtype) / jnp.log(4 / fall)) ** 2
     condition = jnp.fmax(jnp.fmax(divide(greatest, least), by_rate), 1)
     x, residual = scale * end.x, scale * residual
-    gain = None if radius is None else scale * (scale * end.gain)
+    gain = None if radius is None or end.gain is None else scale * (scale * end.gain)
     return CGResult(x, flag, residual, products, end.direction, least, condition, gain, calls)
 
 

@@ -101,11 +101,12 @@ class Kronecker(eqx.Module):
         rows, columns = (matrix.mean(axis, keepdims=True) - mean for axis in (0, 1))
         own = matrix - mean - rows - columns
         outlying = jnp.abs(own) > _OUTLYING
-        own = jnp.where(outlying | (outlying.mean(dtype=own.dtype) > _MANY), own, 0)
         rows, columns = (
             jnp.where(jnp.abs(effect) > least, effect, 0) for effect in (rows, columns)
         )
-        return self._write(changes, mean + rows + columns + own)
+        pooled = mean + rows + columns + jnp.where(outlying, own, 0)
+        is_scattered = outlying.mean(dtype=own.dtype) > _MANY
+        return self._write(changes, jnp.where(is_scattered, matrix, pooled))
 
     def fitted(self, products: Array, others: Array) -> "Kronecker":
         """The model for products of an equilibrated Hessian with random vectors.
@@ -135,7 +136,8 @@ class Kronecker(eqx.Module):
         # A Gram matrix resolves curvatures down to this share of the greatest.
         resolved = float(jnp.finfo(test.dtype).eps) ** 0.5
         tail = jnp.sqrt(sizes(test).sum(1, keepdims=True) / (test.shape[2] - rank))
-        tail = jnp.maximum(tail, resolved * tail.max())
+        # A row with no curvature is a symmetry, as of a softmax, and holds only rounding errors.
+        tail = jnp.where(tail > resolved * tail.max(), tail, tail.max())
         if rank:
             head = jnp.clip(jnp.sqrt(sizes(shares)) / tail, 1, 1 / resolved)
             deflates = head.max() > _WORTHWHILE

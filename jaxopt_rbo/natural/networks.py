@@ -127,13 +127,13 @@ def _preconditioned(factor: Tensor, matrix: Array) -> Array:
     """`K1^T K1 matrix K2^T K2`. A wide leaf is never transposed, which costs more than the rest."""
     left, right = factor.parts
     if isinstance(right, Arrow):
-        diagonal, a, b = unfused(right.covariance_terms())
+        diagonal, a, b = map(unfused, right.covariance_terms())
         matrix = matrix * diagonal[None] + unfused(matmul(matmul(matrix, unfused(a.T)), b))
     else:
         matrix = right.covariance_times(matrix)
     if not isinstance(left, Arrow):
         return left.covariance_times(matrix.T).T
-    diagonal, a, b = unfused(left.covariance_terms())
+    diagonal, a, b = map(unfused, left.covariance_terms())
     return diagonal[:, None] * matrix + unfused(matmul(unfused(b.T), matmul(a, matrix)))
 
 

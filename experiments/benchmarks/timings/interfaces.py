@@ -14,6 +14,8 @@ from experiments.benchmarks.timings.sides import Side
 from experiments.report import timed
 
 LANES = 4
+SELF_STOPPING = "call", "grad"
+"""Here we run with no settings: that is how we are called, and a derivative needs a verdict."""
 _PATIENCE = 1.0
 """No further steps are tried after a run of this many seconds."""
 
@@ -71,7 +73,8 @@ class Program:
 
         def with_gradient(instance: Instance, steps: Any, tol: Any) -> Any:
             def loss(target: Any) -> Any:
-                found = run(instance._replace(data=(target, *instance.data[1:])), steps, tol)
+                limits = (None, None) if self.side.judges else (steps, tol)
+                found = run(instance._replace(data=(target, *instance.data[1:])), *limits)
                 seen = self.problem.view(found[0]).ravel()
                 return seen @ jnp.sin(jnp.arange(seen.size, dtype=seen.dtype)), found
 
@@ -126,22 +129,18 @@ class Program:
         return high, seconds
 
     def time(self, accuracy: float) -> Timing:
-        steps, seconds = (1, 0.0) if self.interface == "call" else self._least_steps(accuracy)
+        steps, seconds = (
+            (1, 0.0)
+            if self.interface in SELF_STOPPING and self.side.judges
+            else self._least_steps(accuracy)
+        )
         missed = Timing(seconds, self.compiling, 0, self.megabytes)
         if not steps:
             return missed
         run = functools.partial(self.run, steps, self.zero)
-        (x, norm, gradient), seconds = timed(run)
-        if self.interface == "grad" and norm is not None:
-            # Our derivative needs a run that has converged, so it gets the tolerance that it met.
-            for share in (1.5, 1.01, 0.5, 0.1):
-                run = functools.partial(self.run, 2 * steps + 5, share * norm)
-                (x, _, gradient), seconds = timed(run)
-                if self._error(x) <= accuracy and np.isfinite(gradient).all():
-                    break
-            else:
-                return missed
-        if not (error := self._error(x)) <= accuracy:
+        (x, _, gradient), seconds = timed(run)
+        error = self._error(x)
+        if not (error <= accuracy and (gradient is None or np.isfinite(gradient).all())):
             return missed._replace(seconds=seconds)
         repeats = int(np.clip(0.2 / seconds, 1, 30))
         seconds = min(seconds, *(timed(run)[1] for _ in range(repeats)))

@@ -18,9 +18,11 @@ class Stepper(NamedTuple):
 class Side(NamedTuple):
     name: str
     run: Callable[[Instance, Any, Any], tuple[Any, Any]]
-    """From the steps and a tolerance to the point, and to the gradient norm if it has one."""
+    """From the steps and a tolerance to the point, and to whether it has converged."""
     stepper: Stepper | None = None
     has_derivative: bool = True
+    judges: bool = False
+    """Whether it stops by itself if the steps and the tolerance are None."""
 
 
 def ours(problem: Problem) -> Side:
@@ -28,9 +30,9 @@ def ours(problem: Problem) -> Side:
 
     def run(instance: Instance, steps: Any, tol: Any) -> tuple[Any, Any]:
         solution = problem.solve(instance, steps, tol)
-        return solution.x, solution.grad_norm
+        return solution.x, solution.converged
 
-    return Side("ours", run, None if problem.call == "minimax" else _stepper(problem))
+    return Side("ours", run, None if problem.call == "minimax" else _stepper(problem), judges=True)
 
 
 def _stepper(problem: Problem) -> Stepper:

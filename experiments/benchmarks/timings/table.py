@@ -15,7 +15,7 @@ import jaxopt_rbo as rbo
 from experiments import report
 from experiments.benchmarks.figures import DOCS
 from experiments.benchmarks.timings import peers, sides
-from experiments.benchmarks.timings.interfaces import LANES, Program, Timing, applies
+from experiments.benchmarks.timings.interfaces import LANES, SELF_STOPPING, Program, Timing, applies
 from experiments.benchmarks.timings.jobs import JOBS, TINY
 from experiments.benchmarks.timings.manifold_jobs import manifold_jobs
 from experiments.benchmarks.timings.problems import Problem
@@ -102,8 +102,8 @@ class _Size:
             if not (applies(ours, interface) and applies(others[0], interface)):
                 continue
             timing = Program(ours, interface, problem, self.lanes, dtype).time(accuracy)
-            # A plain call stops by itself, and its peer must come as close, if it can.
-            reached = max(timing.error, _FINEST[dtype]) if interface == "call" else accuracy
+            # Where we stop by ourselves, the peer must come as close, if it can.
+            reached = max(timing.error, _FINEST[dtype]) if interface in SELF_STOPPING else accuracy
             tries = [
                 (self.ranking[0], min(reached, accuracy)),
                 *((k, accuracy) for k in self.ranking[:2]),
@@ -134,8 +134,9 @@ def measure(name: str, problem: Problem, cells: Cells) -> Iterator[Row]:
 def _plan() -> Iterator[tuple[str, Problem, Cells]]:
     yield from ((name, problem, EVERY) for name, problem in JOBS.items())
     for name, problem in manifold_jobs().items():
-        yield name, problem, {(True, "float64"): ("jit", "call")}
-    yield from ((name, job, {(False, "float32"): ("jit", "call")}) for name, job in TINY.items())
+        yield name, problem, {(True, "float64"): ("jit",)}
+    for name, problem in TINY.items():
+        yield name, problem, {(False, "float32"): ("jit", "call")}
 
 
 def main(seeds: int) -> None:
