@@ -141,3 +141,15 @@ def test_updates_descend_and_keep_the_form_of_their_state():
         values.append(exact_value(params[0]))
     assert np.all(np.diff(values) < 0)
     assert jax.tree.map(np.shape, state) == jax.tree.map(np.shape, first)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-3])
+def test_float32_runs_and_their_derivatives_trace_strictly(tol):
+    start, logs, *data = (np.float32(a) for a in (START, np.zeros(150), INPUTS, TARGETS))
+
+    def total(inputs, targets):
+        fitted = rbo.minimize(ridge, start, (logs[0], inputs, targets), tol=tol)
+        return fitted.x.sum() + rbo.solve(TUNING, logs, start, (inputs, targets), tol=tol).value
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(jax.grad(total), *data).dtype == np.float32

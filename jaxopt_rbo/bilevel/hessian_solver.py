@@ -50,10 +50,10 @@ class Preconditioner(NamedTuple):
     @classmethod
     def of(cls, oracles: Oracles, saved: "Preconditioner | None" = None) -> "Preconditioner":
         """For a run on this problem."""
-        shapes, dtype = oracles.y_layout.packing.shapes, oracles.dtype
-        model = Curvature.identity(shapes, dtype, _DENSE_LIMIT, oracles.whole[1].cost)
+        shapes, dtype, cost = oracles.y_layout.packing.shapes, oracles.dtype, oracles.whole[1].cost
+        model = Curvature.identity(shapes, dtype, _DENSE_LIMIT, cost)
         kept = saved or cls.identity(len(model.factor), dtype)
-        if model.is_dense:
+        if model.is_dense or cost.is_slight:
             return kept
         if model.leaves:
             model = kept.model._replace(leaves=model.leaves)
@@ -83,7 +83,9 @@ class Preconditioner(NamedTuple):
         slow = (result.products > self.patience(cost)) & (seen > 4 * self.fresh_condition)
         if waste is not None:
             # CG's steps go with the root of the condition number.
-            waste += result.products * jnp.maximum(1 - jnp.sqrt(fresh_condition / seen), 0)
+            waste += result.products.astype(waste.dtype) * jnp.maximum(
+                1 - jnp.sqrt(fresh_condition / seen), 0
+            )
             slow = waste > self.patience(cost)
         stuck = (result.flag == CGFlag.UNFINISHED) | (result.flag == CGFlag.SINGULAR)
         due = self.due | (~self.fresh & (slow | stuck))

@@ -342,12 +342,15 @@ class Newton:
     def _is_rough(self, work: Work) -> Array:
         """Whether solves need only cut their error, and not bound it.
 
-        Short of a certificate, rounds that agree show the accuracy too. But a dense model makes
-        thorough solves cheap.
+        Short of a certificate, rounds that agree show the accuracy too. But with a dense model, or
+        products of slight cost, thorough solves are cheap.
         """
-        return self.loose if work.preconditioner.model.is_dense else ~self.certifying
+        is_cheap = work.preconditioner.model.is_dense or self.problem.cost.is_slight
+        return self.loose if is_cheap else ~self.certifying
 
-    def _plateau(self, leeway: Array, work: Work) -> Plateau:
+    def _plateau(self, leeway: Array, work: Work) -> Plateau | None:
+        if self.problem.cost.is_slight:
+            return None
         share = jnp.where(self._is_rough(work), _PLATEAU.share * leeway, 0)
         return Plateau(_PLATEAU.rtol * leeway, share)
 

@@ -199,7 +199,7 @@ def cg(
         _State(x, residual, z, scalars, curvatures, jnp.int32(0), flag, gain, nothing, calls),
     )
     flag, residual, products, calls = end.flag, jnp.sqrt(end.scalars[0]), end.steps, end.calls
-    products += guess is not None
+    products += int(guess is not None)
     if verify is not None:
         product, calls = multiply(end.x, calls)
         residual, products = norm(weighed(project(b - product))), products + 1
