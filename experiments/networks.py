@@ -122,15 +122,17 @@ def accuracy(layers: Layers, pictures: Pictures) -> float:
     return float(jnp.mean(logits(layers, pictures.pixels).argmax(-1) == pictures.labels))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def train(name: str, rate: float, steps: int, layers: Layers, pictures: Pictures) -> Layers:
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def train(
+    name: str, rate: float, steps: int, layers: Layers, pictures: Pictures, batch: int = BATCH
+) -> Layers:
     """The weights after a cosine decay over these steps."""
     tx = OPTIMISERS[name](lambda t: rate * (1 + jnp.cos(jnp.pi * t / steps)) / 2)
 
     def step(t: Array, carry: tuple[Layers, Any]) -> tuple[Layers, Any]:
         layers, state = carry
         key = jax.random.fold_in(jax.random.key(0), t)
-        rows = jax.random.randint(key, (BATCH,), 0, len(pictures.labels))
+        rows = jax.random.randint(key, (batch,), 0, len(pictures.labels))
         gradient = jax.grad(loss)(layers, Pictures(*(a[rows] for a in pictures)))
         updates, state = tx.update(gradient, state, layers)
         return optax.apply_updates(layers, updates), state
@@ -162,9 +164,16 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     return final
 
 
-def tuned(name: str, steps: int, start: Layers, pictures: Pictures) -> tuple[float, float, Layers]:
+def tuned(
+    name: str,
+    steps: int,
+    start: Layers,
+    pictures: Pictures,
+    batch: int = BATCH,
+    rates: Sequence[float] = RATES,
+) -> tuple[float, float, Layers]:
     """The least training loss over the rates, with that rate and its weights."""
-    runs = [(rate, train(name, rate, steps, start, pictures)) for rate in RATES]
+    runs = [(rate, train(name, rate, steps, start, pictures, batch)) for rate in rates]
     scored = [(np.nan_to_num(float(loss(w, pictures)), nan=np.inf), rate, w) for rate, w in runs]
     return min(scored, key=lambda run: run[0])
 

@@ -54,7 +54,7 @@ def main(seeds: int) -> None:
     warnings.filterwarnings("ignore", "Explicitly requested dtype", module="sif2jax")
     rows = []
     for label, every in ("up to 100", cutest.small()), ("1,000 to 10,000", cutest.large()):
-        names = every[1::4]
+        names = every[1::8]
         found: list[tuple[float, float]] = []
         for name in names:
             jax.clear_caches()

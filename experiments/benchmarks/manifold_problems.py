@@ -1,4 +1,4 @@
-"""The first four examples, each as we state it and as Pymanopt and GeoJAX do.
+"""Four of the examples and the Brockett cost, each as we state it and as Pymanopt and GeoJAX do.
 
 Pymanopt gets hand-written NumPy derivatives that share their work with the cost at the same point.
 """
@@ -37,6 +37,26 @@ def principal_components(features: int, components: int, seed: int) -> Case:
     )
     peer = geojax.Grassmann(start.shape)
     return Case(pca.lost_variance, start, (covariance,), rbo.Grassmann(), peer, [problem], start)
+
+
+def ordered_components(features: int, components: int, seed: int) -> Case:
+    """The Brockett cost for the covariance of 300 rows, which is never formed."""
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(300, features)) * np.arange(1, features + 1) ** -0.5
+    weights = np.arange(components, 0.0, -1)[None]
+    start = np.linalg.qr(rng.normal(size=(features, components)))[0]
+    scores = _once_per_point(lambda x: rows @ x)
+    problem = _problem(
+        pymanopt.manifolds.Stiefel(features, components),
+        cost=lambda x: -np.sum(weights * scores(x) ** 2),
+        euclidean_gradient=lambda x: rows.T @ (-2 * weights * scores(x)),
+        euclidean_hessian=lambda x, u: rows.T @ (-2 * weights * (rows @ u)),
+    )
+
+    def cost(x: Any, rows: Any) -> Any:
+        return -(weights * (rows @ x) ** 2).sum()
+
+    return Case(cost, start, (rows,), rbo.Stiefel(), None, [problem], start)
 
 
 def karcher_mean(size: int, count: int, seed: int) -> Case:

@@ -26,6 +26,7 @@ CASES: dict[str, Callable[[int], Case]] = {
     "completion, 100 x 100, rank 5": functools.partial(problems.completion, 100, 5),
     "synchronisation, 333": functools.partial(problems.synchronisation, 333),
     "PCA, 2000 x 50": functools.partial(problems.principal_components, 2000, 50),
+    "Brockett cost, 10,000 x 10": functools.partial(problems.ordered_components, 10_000, 10),
     "Karcher mean, 5 of 450 x 450": functools.partial(problems.karcher_mean, 450, 5),
     "completion, 1000 x 1000, rank 50": functools.partial(problems.completion, 1000, 50),
     "synchronisation, 33,333": functools.partial(problems.synchronisation, 33_333),

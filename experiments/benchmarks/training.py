@@ -1,32 +1,38 @@
-"""`kronecker_ngd` beside Adam and Muon on 4,000 MNIST images, with batches of 64; float32.
+"""`kronecker_ngd` beside Adam and Muon on 4,000 MNIST images, in float32.
 
-The target is Adam's training loss after 600 steps at its best rate. The others take the shortest
-run, in multiples of 60 steps, that ends below it at their best rate. All decay by a cosine.
+The target is Adam's training loss at its best rate. The others take the shortest run, in tenths of
+Adam's, that ends below it at their best rate. All decay by a cosine.
 """
 
 import functools
+from collections.abc import Sequence
 
 from experiments import networks, report
 from experiments.benchmarks.measure import fastest
 
-STEPS = 600
-MODELS = {"MLP 784-128-64-10": ([], [128, 64]), "CNN 8-16, then 64": ([8, 16], [64])}
+MODELS = {
+    "MLP 784-128-64-10": ([], [128, 64], 64, 600),
+    "MLP 784-512-512-10": ([], [512, 512], 1024, 100),
+    "CNN 8-16, then 64": ([8, 16], [64], 64, 600),
+}
+"""The channels, the widths, the batch and Adam's steps."""
 
 
 def main(seeds: int) -> None:
     (pictures, test), rows = networks.load_pictures("mnist"), []
-    for model, layout in MODELS.items():
-        start = networks.initial(pictures, *layout, 1)
-        target = networks.tuned("Adam", STEPS, start, pictures)[0]
-        for name in networks.OPTIMISERS:
-            for steps in [STEPS] if name == "Adam" else range(240, 3 * STEPS, 60):
-                loss, rate, layers = networks.tuned(name, steps, start, pictures)
-                if loss <= target:
+    for model, (channels, widths, batch, length) in MODELS.items():
+        job = networks.initial(pictures, channels, widths, 1), pictures, batch
+        target = None
+        for name in sorted(networks.OPTIMISERS):
+            rates: Sequence[float] = networks.RATES
+            for tenths in [10] if target is None else range(4, 30):
+                steps = length * tenths // 10
+                loss, rate, layers = networks.tuned(name, steps, *job, rates)
+                rates = rate / 2, rate, 2 * rate
+                if loss <= (target := target or loss):
                     break
-            seconds = fastest(
-                functools.partial(networks.train, name, rate, steps, start, pictures), 3
-            )
-            score = networks.accuracy(layers, test)
-            rows.append([model, name, rate, steps, f"{seconds:.2f}", f"{loss:.1e}", f"{score:.3f}"])
-    header = ["model", "optimiser", "rate", "steps", "seconds", "training loss", "test accuracy"]
-    report.print_table("To Adam's training loss", header, rows)
+            seconds = fastest(functools.partial(networks.train, name, rate, steps, *job), 2)
+            scores = f"{seconds:.2f}", f"{loss:.1e}", f"{networks.accuracy(layers, test):.3f}"
+            rows.append([model, batch, name, rate, steps, *scores])
+    header = ["model", "batch", "optimiser", "rate", "steps", "seconds", "training loss"]
+    report.print_table("To Adam's training loss", [*header, "test accuracy"], rows)

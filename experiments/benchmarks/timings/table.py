@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-import jaxopt_rbo as rbo
 from experiments import report
 from experiments.benchmarks.figures import DOCS
 from experiments.benchmarks.timings import peers, sides
@@ -153,15 +152,12 @@ def main(seeds: int) -> None:
     cells = [[job, *(ratios(job, interface) for interface in INTERFACES)] for job in JOBS]
     report.print_table("Ratios, small / large", ["job", *INTERFACES], cells)
     cells = [
-        [
-            type(problem.manifold or rbo.Euclidean()).__name__,
-            job,
-            ratios(job, "call"),
-            ratios(job, "jit"),
-        ]
-        for job, problem in (manifold_jobs() | TINY).items()
+        [type(job.manifold).__name__, name, ratios(name, "jit")]
+        for name, job in manifold_jobs().items()
     ]
-    report.print_table("Manifolds, and two tiny jobs", ["manifold", "job", "call", "jit"], cells)
+    report.print_table("Manifolds", ["manifold", "job", "ratio"], cells)
+    cells = [[name, ratios(name, "call"), ratios(name, "jit")] for name in TINY]
+    report.print_table("Two tiny jobs, which show overhead", ["job", "call", "jit"], cells)
     long = [row for row in rows if row.ours.seconds > 1e-3]
     groups = {"all": long} | {i: [row for row in long if row.interface == i] for i in INTERFACES}
     header = ["interface", "rows", "at least 2", "1 to 2", "below 1", "median", "of first calls"]
