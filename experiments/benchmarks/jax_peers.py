@@ -36,7 +36,7 @@ class Flat(NamedTuple):
 
 InnerSolve = Callable[[Callable[..., Array], Array, Any, Tolerances], Array]
 
-_INNER_STEPS = 500
+_INNER_STEPS, _OUTER_STEPS = 500, 200
 
 
 # W is the Q factor of a free matrix, and M has a Cholesky factor with a logarithmic diagonal. The
@@ -49,7 +49,9 @@ SIMILARITY = Flat(
 
 
 def optimistix_solve(fn: Callable[..., Array], start: Array, args: Any, tol: Tolerances) -> Array:
-    linear = lineax.CG(rtol=tol.linear, atol=tol.linear, stabilise_every=None)
+    linear = lineax.CG(
+        rtol=tol.linear, atol=tol.linear, stabilise_every=None, max_steps=10 * _INNER_STEPS
+    )
     return optimistix.minimise(
         fn,
         optimistix.LBFGS(rtol=tol.lower, atol=tol.lower),
@@ -124,8 +126,11 @@ class Task(NamedTuple):
     ) -> tuple[int, float]:
         """The steps needed, or 0 if they take longer than `seconds`; and the time spent."""
         progress, steps, spent = self.run(setup, 0), 0, 0.0
-        while spent <= seconds:
-            progress, took = timed(functools.partial(self.run, setup, 1, progress))
+        while spent <= seconds and steps < _OUTER_STEPS:
+            try:
+                progress, took = timed(functools.partial(self.run, setup, 1, progress))
+            except (ValueError, jax.errors.JaxRuntimeError):  # Lineax raises if a solve fails.
+                break
             steps, spent = steps + 1, spent + took
             if suffices(progress):
                 return steps, spent

@@ -17,17 +17,19 @@ from experiments import report
 from experiments.benchmarks.measure import fastest
 from experiments.benchmarks.timings import data, jobs, peers, sides
 from experiments.benchmarks.timings.interfaces import Program
-from experiments.benchmarks.timings.problems import Instance, Problem, in_dtype
+from experiments.benchmarks.timings.problems import Instance, Problem
 
 ROWS = 10_000
 
 
-def newton_cholesky(problem: Problem, instance: Instance, dtype: str, accuracy: float) -> float:
+def newton_cholesky(problem: Problem, instance: Instance, accuracy: float) -> float:
+    """In float64 whatever our dtype, since in float32 it fails on these columns."""
+
     def fit(tol: float) -> np.ndarray:
         settings = {"solver": "newton-cholesky", "fit_intercept": False, "tol": tol}
         return LogisticRegression(C=1 / (jobs.RIDGE * ROWS), **settings).fit(*rows).coef_[0]
 
-    rows = in_dtype(instance, dtype).data
+    rows = instance.data
     with warnings.catch_warnings(action="ignore"):
         for tol in 10.0 ** -np.arange(1, 13):
             if problem.error(fit(tol), instance) <= accuracy:
@@ -47,7 +49,7 @@ def measure(name: str, dtype: str) -> list[object]:
         side = next(peers.candidates(problem, accuracy))
         lbfgs = Program(side, "jit", problem, [instance], dtype).time(accuracy)
     lbfgs_seconds = lbfgs.seconds if lbfgs.steps else math.inf
-    seconds = ours.seconds, lbfgs_seconds, newton_cholesky(problem, instance, dtype, accuracy)
+    seconds = ours.seconds, lbfgs_seconds, newton_cholesky(problem, instance, accuracy)
     time.sleep(0.5)  # NumPy's BLAS threads spin for a while after their last call.
     times = (f"{1e3 * t:.1f}" if t < math.inf else "gave up" for t in seconds)
     ratio = f"{min(seconds[1:]) / seconds[0]:.1f}" if ours.steps else "gave up"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo.bilevel.hypergradient import LOOSE_STEPS
 from jaxopt_rbo.descent.directions import LBFGS
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.oracle import Oracle
@@ -18,7 +19,7 @@ from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 
 _ALIGNMENT = 0.85
-_LOOSE_TRIALS, _LOOSE_STEPS = 3, 50
+_LOOSE_TRIALS = 3
 
 
 class Box(NamedTuple):
@@ -67,7 +68,7 @@ class ConfinedLBFGS(LBFGS):
         )
         # Loose solves are not to blame for a first step of the wrong scale, or for a short one.
         misses = ~taken & (bracket.trials >= _LOOSE_TRIALS) & (pairs.scale > 0) & (bracket.low == 0)
-        labours = misses | (state.progress.idle >= _LOOSE_TRIALS) | (state.steps == _LOOSE_STEPS)
+        labours = misses | (state.progress.idle >= _LOOSE_TRIALS) | (state.steps == LOOSE_STEPS)
         # A step that turns the tangent space far leaves every pair, its own too, in the wrong one.
         pairs = pairs.push(step, change, moved).forget(moved & (norm(step) < _ALIGNMENT * length))
         return state._replace(

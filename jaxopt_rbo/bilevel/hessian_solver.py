@@ -34,7 +34,8 @@ class Preconditioner(NamedTuple):
     model: Curvature
     fresh: Array
     """Whether it was built from the present Hessian."""
-    due: Array
+    due: Array | None
+    """None for a model that is never rebuilt."""
     condition: Array
     """The preconditioned condition number, as far as recent solves have seen it."""
     fresh_condition: Array
@@ -63,6 +64,12 @@ class Preconditioner(NamedTuple):
     def saved(self) -> "Preconditioner":
         return self._replace(model=self.model._replace(leaves=()), waste=None)
 
+    def frozen(self) -> "Preconditioner":
+        """For solves beside the run. Each would compile a fit of its own, only to discard it."""
+        if not self.model.leaves:
+            return self
+        return self._replace(model=self.model._replace(built=jnp.bool_(True)), due=None)
+
     def patience(self, cost: Cost) -> int:
         """The CG steps that take about as long as a build, whose products may run in batches."""
         if self.model.is_dense:
@@ -88,7 +95,7 @@ class Preconditioner(NamedTuple):
             )
             slow = waste > self.patience(cost)
         stuck = (result.flag == CGFlag.UNFINISHED) | (result.flag == CGFlag.SINGULAR)
-        due = self.due | (~self.fresh & (slow | stuck))
+        due = None if self.due is None else self.due | (~self.fresh & (slow | stuck))
         return Preconditioner(self.model, self.fresh, due, condition, fresh_condition, waste)
 
 
@@ -116,6 +123,9 @@ class HessianSolver(NamedTuple):
             trusted = old._replace(model=old.model._replace(built=yes), fresh=yes)
             return work._replace(preconditioner=trusted)
 
+        if old.due is None:
+            return work
+
         def rebuild(work: Work) -> Work:
             hessian, one = (
                 Hessian.of(self.hessian, self.y.project, self.y.dtype),
@@ -128,7 +138,7 @@ class HessianSolver(NamedTuple):
             )
 
         work = work._replace(preconditioner=work.preconditioner._replace(fresh=jnp.bool_(False)))
-        return when(enabled & work.preconditioner.due, rebuild, work)
+        return when(enabled & old.due, rebuild, work)
 
     def solve(
         self,

@@ -25,6 +25,8 @@ from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 
+LOOSE_STEPS = 50
+"""After so many steps the inner solves are careful for good."""
 _TRIAL_PASSES = 60
 _MARGIN = 0.9
 """A loose gradient this far below the tolerance is worth a certificate."""
@@ -85,7 +87,11 @@ class Hypergradient(Oracle):
         x, value = state.x.moved_to(state.x.move(step)), self.precision.cancellation(state.value)
         level = jnp.where(state.task == Task.JUMP, CERTIFY, CAREFUL)
         accuracy = Accuracy(level, 0.01, value=value, final=False, max_passes=_TRIAL_PASSES)
-        there, aside = self.solve(state._replace(counts=Counts.zero()), x, accuracy, True, True)
+        kept = state.cache.preconditioner
+        cache = state.cache._replace(preconditioner=kept and kept.frozen())
+        there, aside = self.solve(
+            state._replace(counts=Counts.zero(), cache=cache), x, accuracy, True, True
+        )
         # After a long step the correction can be all error, and must not pass for a gain.
         return x, there._replace(value=jnp.maximum(there.value, there.inner.value)), aside.counts
 
@@ -120,6 +126,10 @@ class Hypergradient(Oracle):
 class RefinedHypergradient(Hypergradient):
     """For a line search: it starts loose, and certifies a point before the run may end there."""
 
+    @property
+    def _is_dear(self) -> bool:
+        return self.oracles.whole[1].cost.is_dear
+
     def blank(self, x: Chart) -> Evaluation:
         return as_evaluation(super().blank(x).inner.recycling(self.oracles))
 
@@ -134,15 +144,14 @@ class RefinedHypergradient(Hypergradient):
         )
         certifies = ~state.running & ~checked & ~failed & (state.status != Status.NON_FINITE)
         # A run that is cut short claims nothing, and a certificate may cost more than it did.
-        spent = (
-            (state.status == Status.MAX_STEPS)
-            & (state.steps > 0)
-            & self.oracles.whole[1].cost.is_dear
-        )
+        spent = (state.status == Status.MAX_STEPS) & (state.steps > 0) & self._is_dear
         certifies &= ~(spent & (before.task == Task.FINISH))
         state = state.repeated(evaluate=misled, certify=certifies)
         state = state._replace(
             task=jnp.where(certifies & spent, jnp.int32(Task.FINISH), state.task)
         )
-        careful = state.cache.careful | (state.task != Task.TRY)
+        # Far from the end, one careful move is enough to get past a bad estimate.
+        early = (state.steps < LOOSE_STEPS) & (state.grad_norm > 1e-3 * state.progress.first_norm)
+        relaxes = early & (state.steps > before.steps) & self._is_dear
+        careful = (state.cache.careful & ~relaxes) | (state.task != Task.TRY)
         return state._replace(cache=state.cache._replace(careful=careful))

@@ -352,7 +352,7 @@ class Newton:
         if self.problem.cost.is_slight:
             return None
         share = jnp.where(self._is_rough(work), _PLATEAU.share * leeway, 0)
-        return Plateau(_PLATEAU.rtol * leeway, share)
+        return Plateau(_PLATEAU.rtol * leeway, share, jnp.sqrt(work.preconditioner.condition))
 
     def _tighten(self, forcing: Array, work: Work) -> Array:
         """A forcing term at least as small as the condition number calls for."""

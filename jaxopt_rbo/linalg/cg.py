@@ -59,6 +59,8 @@ class Plateau(NamedTuple):
     """The residual must still fall by this factor."""
     share: ArrayLike
     """The most that about the last quarter of the steps may have gained."""
+    steps: ArrayLike = 0
+    """The fewest to take. After a good guess, what is left can take long to show."""
 
 
 class _State(NamedTuple):
@@ -164,7 +166,8 @@ def cg(
         wanted = relative
         if plateau is not None and gain is not None and recent is not None:
             early = jnp.maximum(relative, jnp.asarray(plateau.rtol, b.dtype) ** 2)
-            wanted = jnp.where(recent < plateau.share * gain, early, relative)
+            level = (recent < plateau.share * gain) & (age >= plateau.steps)
+            wanted = jnp.where(level, early, relative)
         flag = jnp.where(usable | ~jnp.isfinite(squared), judge(squared, next_rz, wanted), fault)
         if radius is not None:
             flag = jnp.where(truncated & jnp.isfinite(squared), CGFlag.SOLVED, flag)
