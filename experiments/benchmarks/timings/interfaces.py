@@ -16,8 +16,6 @@ from experiments.report import timed
 LANES = 4
 SELF_STOPPING = "call", "grad"
 """Here we run with no settings: that is how we are called, and a derivative needs a verdict."""
-_PATIENCE = 1.0
-"""No further steps are tried after a run of this many seconds."""
 
 
 class Timing(NamedTuple):
@@ -112,14 +110,14 @@ class Program:
         lanes = (jax.tree.map(lambda a, k=k: a[k], x) for k in range(LANES))
         return float(np.max(list(map(self.problem.error, lanes, self.lanes))))
 
-    def _least_steps(self, accuracy: float) -> tuple[int, float]:
+    def _least_steps(self, accuracy: float, patience: float) -> tuple[int, float]:
         """To within about 6%; or 0, and the seconds of the run at which patience ran out."""
         low, high = 0, 1
         while True:
             (x, _, _), seconds = timed(functools.partial(self.run, high, self.zero))
             if (error := self._error(x)) <= accuracy:
                 break
-            if (seconds > _PATIENCE and high > 4) or high > 20_000:
+            if (seconds > patience and high > 4) or high > 20_000:
                 return 0, seconds
             low, high = high, high * (4 if error > accuracy**0.3 else 2)
         while high - low > max(1, high // 16):
@@ -128,11 +126,12 @@ class Program:
             low, high = (low, middle) if reached else (middle, high)
         return high, seconds
 
-    def time(self, accuracy: float) -> Timing:
+    def time(self, accuracy: float, patience: float = 1.0) -> Timing:
+        """No further steps are tried after a run of `patience` seconds."""
         steps, seconds = (
             (1, 0.0)
             if self.interface in SELF_STOPPING and self.side.judges
-            else self._least_steps(accuracy)
+            else self._least_steps(accuracy, patience)
         )
         missed = Timing(seconds, self.compiling, 0, self.megabytes)
         if not steps:

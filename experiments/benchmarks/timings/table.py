@@ -91,16 +91,19 @@ class _Size:
             return Program(others[index], interface, problem, self.lanes, dtype)
 
         @functools.cache
-        def peer(index: int, interface: str, accuracy: float) -> Timing:
-            return program(index, "jit" if interface == "call" else interface).time(accuracy)
+        def peer(index: int, interface: str, accuracy: float, patience: float) -> Timing:
+            return program(index, "jit" if interface == "call" else interface).time(
+                accuracy, patience
+            )
 
-        self.ranking = self.ranking or sorted(
-            range(len(others)), key=lambda k: peer(k, "jit", accuracy).rank
-        )
         for interface in interfaces:
             if not (applies(ours, interface) and applies(others[0], interface)):
                 continue
-            timing = Program(ours, interface, problem, self.lanes, dtype).time(accuracy)
+            timing = Program(ours, interface, problem, self.lanes, dtype).time(accuracy, 10)
+            patience = max(1, round(2 * timing.seconds))
+            if not self.ranking:
+                ranks = [peer(k, "jit", accuracy, patience).rank for k in range(len(others))]
+                self.ranking = np.argsort(ranks, stable=True).tolist()
             # Where we stop by ourselves, the peer must come as close, if it can.
             reached = max(timing.error, _FINEST[dtype]) if interface in SELF_STOPPING else accuracy
             tries = [
@@ -108,7 +111,7 @@ class _Size:
                 *((k, accuracy) for k in self.ranking[:2]),
             ]
             for index, goal in tries:
-                if (theirs := peer(index, interface, goal)).steps:
+                if (theirs := peer(index, interface, goal, patience)).steps:
                     break
             name = others[index].name
             if interface == "grad" and timing.steps and theirs.steps:
