@@ -153,3 +153,21 @@ def test_float32_runs_and_their_derivatives_trace_strictly(tol):
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert jax.eval_shape(jax.grad(total), *data).dtype == np.float32
+
+
+def test_the_derivative_of_a_subspace_is_that_of_its_eigenvectors():
+    rows = INPUTS[0]
+    start = np.linalg.qr(np.random.default_rng(1).normal(size=(150, 6)))[0]
+
+    def ours(scales):
+        def lost_variance(x):
+            return -jnp.sum((rows @ (scales[:, None] * x)) ** 2)
+
+        x = rbo.minimize(lost_variance, start, manifold=rbo.Grassmann(), tol=1e-8).x
+        return jnp.sum((x @ x.T) * MIXING)
+
+    def exact(scales):
+        x = jnp.linalg.eigh(jnp.outer(scales, scales) * (rows.T @ rows))[1][:, -6:]
+        return jnp.sum((x @ x.T) * MIXING)
+
+    assert_allclose(jax.grad(ours)(np.ones(150)), jax.grad(exact)(np.ones(150)), atol=1e-8)

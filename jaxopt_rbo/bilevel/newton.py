@@ -108,7 +108,7 @@ class _State(NamedTuple):
     work: Work
     forcing: Array
     leeway: Array
-    """What rounds that did not settle h have left of the first plateau."""
+    """The factor on the plateau at which CG stops. It shrinks while h does not settle."""
     best_value: Array
     best_norm: Array
     start: Array

@@ -28,8 +28,7 @@ class Task(enum.IntEnum):
     CERTIFY = 3
     """The present point, with every inner solve checked."""
     FINISH = 4
-    """The last point of a run whose steps are spent, for a value that is accurate beside
-    what a next step would gain."""
+    """The last point of a run whose steps are spent, for a better value than a trial's."""
 
 
 class Evaluation(NamedTuple):

@@ -44,8 +44,9 @@ def repays(oracle: Oracle, size: int) -> bool:
 
 
 class Steered(GradientNorm):
-    """`GradientNorm`, which also keeps a model of the curvature. That never ends a run:
-    one that gets stuck with a model goes on without any.
+    """`GradientNorm`, which also keeps a model of the curvature.
+
+    A run that gets stuck with a model goes on without any.
 
     The record is the moves made so far, and the count of evaluations at which a model is due.
     """
