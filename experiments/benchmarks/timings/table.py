@@ -51,6 +51,8 @@ class Row(NamedTuple):
     def shown(self) -> str:
         if not self.ours.steps:
             return "gave up"
+        if not self.peer.seconds:
+            return "the peer failed"
         return f"{'' if self.peer.steps else '>'}{_short(self.ratio)}"
 
     def record(self) -> dict[str, object]:
@@ -92,9 +94,11 @@ class _Size:
 
         @functools.cache
         def peer(index: int, interface: str, accuracy: float, patience: float) -> Timing:
-            return program(index, "jit" if interface == "call" else interface).time(
-                accuracy, patience
-            )
+            compiled = program(index, "jit" if interface == "call" else interface)
+            try:
+                return compiled.time(accuracy, patience)
+            except (ValueError, jax.errors.JaxRuntimeError):  # Lineax raises if a solve fails.
+                return Timing(0.0, compiled.compiling, 0, math.nan)
 
         for interface in interfaces:
             if not (applies(ours, interface) and applies(others[0], interface)):
@@ -161,7 +165,7 @@ def main(seeds: int) -> None:
     report.print_table("Manifolds", ["manifold", "job", "ratio"], cells)
     cells = [[name, ratios(name, "call"), ratios(name, "jit")] for name in TINY]
     report.print_table("Two tiny jobs, which show overhead", ["job", "call", "jit"], cells)
-    long = [row for row in rows if row.ours.seconds > 1e-3]
+    long = [row for row in rows if row.ours.seconds > 1e-3 and row.peer.seconds]
     groups = {"all": long} | {i: [row for row in long if row.interface == i] for i in INTERFACES}
     header = ["interface", "rows", "at least 2", "1 to 2", "below 1", "median", "of first calls"]
     cells = [[name, *_summary(group)] for name, group in groups.items()]
