@@ -49,7 +49,8 @@ def test_a_loaded_state_takes_the_same_next_step(name):
     tx, _, (params, state, following) = load(name)
     updates, _ = tx.update(None, state, params, value_fn=loss, problem=PROBLEM, args=(TARGET,))
     ours, theirs = map(jax.tree.leaves, (optax.apply_updates(params, updates), following))
-    assert_allclose(ours, theirs, atol=1e-9)
+    # A search draws in float32, whose last digit depends on the device.
+    assert_allclose(ours, theirs, atol=1e-6 if name == "arrow nes" else 1e-9)
 
 
 def test_a_wide_kronecker_state_goes_on_after_its_migration():

@@ -3,13 +3,14 @@
 Both minimise the same function from the same start, in float64. The peer, which has no manifolds,
 works on a Cholesky factor with a logarithmic diagonal. It gets the fastest solver, tolerances and
 form of the objective whose gradient is right to 1e-5. We run at the defaults, and with the loosest
-`tol` that is as right.
+`tol` that is as right. On the large problem the peer keeps the solver and form that won on the one
+before, and takes the loosest multiple of its tolerances that is right.
 """
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,31 @@ def gradient_of(mean: Mean) -> Callable[..., Array]:
     return jax.jit(jax.grad(lambda *inputs: jnp.sum(jnp.sin(mean(*inputs)))))
 
 
-def measure(count: int, size: int) -> list[str]:
+class Setup(NamedTuple):
+    solver: Any
+    fn: Mean
+    tolerances: tuple[float, float]
+
+
+def _peer_runs(
+    inputs: tuple[Array, Array], is_right: Callable[[Array], bool], like: Setup | None
+) -> Iterator[tuple[float, float, Setup]]:
+    """The seconds of a later and a first call, for each setup whose gradient is right."""
+    solvers = optimistix.LBFGS, optimistix.BFGS, optimistix.NonlinearCG
+    forms = [like[:2]] if like else itertools.product(solvers, (spread, plain_spread))
+    grid = list(itertools.product(TOLERANCES, (1e-4, 1e-5, 1e-6)))
+    if like:
+        grid = [(like.tolerances[0] * 10.0**k, like.tolerances[1]) for k in range(1, -5, -1)]
+    for solver, fn in forms:
+        peer = functools.partial(gradient_of(functools.partial(peer_mean, solver, fn)), *inputs)
+        first = report.timed(functools.partial(peer, 1e-3, 1e-3))[1]
+        for tols in grid:
+            if is_right(peer(*tols)):
+                yield fastest(functools.partial(peer, *tols), 2), first, Setup(solver, fn, tols)
+
+
+def measure(count: int, size: int, like: Setup | None = None) -> tuple[list[str], Setup]:
+    """A row, and the peer's best setup."""
     inputs = jnp.asarray(make_matrices(count, size)), jnp.full(count, 1 / count)
     truth = gradient_of(fixed_point_mean)(*inputs)
 
@@ -84,21 +109,16 @@ def measure(count: int, size: int) -> list[str]:
         raise RuntimeError("Our gradient is not accurate enough.")
     loose = gradient_of(karcher_mean)
     tol = next(tol for tol in TOLERANCES if is_right(loose(*inputs, tol)))
-    later, tuned, found = fastest(ours), fastest(functools.partial(loose, *inputs, tol)), []
-    solvers = optimistix.LBFGS, optimistix.BFGS, optimistix.NonlinearCG
-    for solver, fn in itertools.product(solvers, (spread, plain_spread)):
-        peer = gradient_of(functools.partial(peer_mean, solver, fn))
-        compiled = report.timed(functools.partial(peer, *inputs, 1e-3, 1e-3))[1]
-        for tols in itertools.product(TOLERANCES, (1e-4, 1e-5, 1e-6)):
-            if is_right(peer(*inputs, *tols)):
-                found.append((fastest(functools.partial(peer, *inputs, *tols), 3), compiled))
-    best, compiled = min(found)
+    later, tuned = fastest(ours, 3), fastest(functools.partial(loose, *inputs, tol), 3)
+    runs = _peer_runs(inputs, is_right, like)
+    best, compiled, setup = next(runs) if like else min(runs, key=lambda run: run[0])
     times = [f"{1e3 * seconds:.1f}" for seconds in (later, tuned, best, first, compiled)]
-    return [f"{count} of {size} x {size}", *times, f"{best / tuned:.1f}"]
+    return [f"{count} of {size} x {size}", *times, f"{best / tuned:.1f}"], setup
 
 
 def main(seeds: int) -> None:
     jax.config.update("jax_enable_x64", True)
+    (small, _), (medium, setup) = measure(10, 5), measure(20, 30)
     report.print_table(
         "Gradient through a Karcher mean",
         [
@@ -110,5 +130,5 @@ def main(seeds: int) -> None:
             "its first call ms",
             "ratio",
         ],
-        [measure(10, 5), measure(20, 30)],
+        [small, medium, measure(5, 450, setup)[0]],
     )

@@ -51,11 +51,9 @@ def seems_done(state: State, precision: Precision) -> Array:
 def assess(precision: Precision, state: State, model: NewtonModel, solved: Array) -> Assessment:
     record, eps = state.record, precision.eps
     gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
-    vectors = (
-        model.step,
-        jnp.where(model.pinned, 0, state.x.magnitudes()),
-        jnp.where(model.pinned, 0, record.start_magnitudes),
-    )
+    own = jnp.where(model.pinned, 0, state.x.magnitudes())
+    first = jnp.where(model.pinned, 0, record.start_magnitudes)
+    vectors = model.step, own, first
     short = precision.is_short(*vectors, model.units)
     length, size, first_size = (norm(vector / model.units) for vector in vectors)
     size += eps * first_size
@@ -66,6 +64,8 @@ def assess(precision: Precision, state: State, model: NewtonModel, solved: Array
     fell = state.value < record.value - 8 * eps * jnp.abs(state.value)
     strikes = jnp.where(fell | shrinking | ~solved, 0, record.strikes + 1)
     at_zero = solved & _has_vanished(state, precision) & (length <= eps**0.85 * size)
+    # The last digits of a large unknown can outweigh all that a small one has left to go.
+    at_zero &= jnp.all(jnp.abs(model.step) <= precision.step * (own + precision.step * first))
     halted = state.is_stuck | (strikes > 0) | at_zero
     rounding = model.firm_gain <= (precision.last_digits * size) ** 2
     # At a pole, the curvature is negative and would explain any gradient.
@@ -79,7 +79,7 @@ def assess(precision: Precision, state: State, model: NewtonModel, solved: Array
     plausible = clear | (halted & ~kinked & ((model.firm_gain <= slight) | rounding))
     # A value that underflows has reached its least, unless the point is still on its way out.
     inward = dot(model.step / model.units, state.x.extent() / model.units) < 0
-    plausible |= underflows(state, precision) & inward
+    plausible |= underflows(state, precision) & (inward | short)
     return Assessment(
         gain, size, strikes, halted, short, clear, rounding, plausible & (gain < jnp.inf)
     )

@@ -132,13 +132,15 @@ def test_one_large_or_stiff_variable_does_not_hide_the_others(args, dtype):
 
 def test_a_large_intercept_does_not_hide_a_point_on_the_sphere(dtype):
     problem = rbo.Bilevel(
-        lambda x, y: (y[0] - 1e7) ** 2 - y[1],
-        lambda x, y: (y[0] - x[0]) ** 2 + (y[1] - x[1][0]) ** 2,
+        lambda x, y, intercept: (y[0] - intercept) ** 2 - y[1],
+        lambda x, y, _: (y[0] - x[0]) ** 2 + (y[1] - x[1][0]) ** 2,
         x_manifold=(None, rbo.Sphere()),
     )
-    sol = rbo.solve(problem, (dtype(0), np.array([0, 1], dtype)), np.zeros(2, dtype))
-    assert sol.converged
-    assert_allclose(sol.x[1], [1, 0], atol=1e-3)
+    starts = (dtype(0), np.array([0, 1], dtype)), np.zeros(2, dtype)
+    for intercept in np.geomspace(1e5, 1e8, 40, dtype=dtype):
+        sol = rbo.solve(problem, *starts, (intercept,))
+        assert sol.converged
+        assert_allclose(sol.x[1], [1, 0], atol=1e-3)
 
 
 def test_a_lasso_lower_level_fails_with_the_true_value_of_its_pair():

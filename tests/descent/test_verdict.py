@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits, load_wine
 
 import jaxopt_rbo as rbo
 from experiments import raw_regressions
-from experiments.benchmarks import cutest
+from experiments.benchmarks import cutest, verdicts
 from experiments.benchmarks.judge import judge
 from tests.objectives import decayed, misfit, opaque
 
@@ -177,6 +177,17 @@ def test_a_timestamp_whose_last_digits_would_overshoot(width):
         )
         assert sol.converged, (seed, sol.status)
         assert_allclose(sol.value, np.mean(others.fun**2), rtol=1e-3)
+
+
+def test_the_last_digits_of_a_large_intercept_hide_no_point_on_the_sphere(dtype):
+    def fn(x, intercept):
+        return (x[0] - intercept) ** 2 - x[1][0]
+
+    start = dtype(0), np.array([0, 1], dtype)
+    for intercept in np.geomspace(0.01, 10, 40, dtype=dtype) / np.finfo(dtype).eps:
+        sol = rbo.minimize(fn, start, (intercept,), manifold=(None, rbo.Sphere()))
+        assert sol.converged
+        assert_allclose(sol.x[1], [1, 0], atol=1e-3)
 
 
 def test_stationary_points_that_no_curvature_shows(dtype):
@@ -371,3 +382,9 @@ def test_units_change_neither_the_verdict_nor_the_answer(size, dtype):
         sol = rbo.minimize(in_units, dtype(seed % 2 * start / units), args)
         assert sol.converged, (seed, sol.status)
         assert_allclose(sol.x * units, centre, atol=1e-2 if dtype is f32 else 2e-5)
+
+
+@pytest.mark.slow
+def test_a_value_that_underflows_beside_entries_of_zero_has_converged():
+    outcome = verdicts.attempt("ours", verdicts.SETS["units"], "COOLHANSLS")
+    assert verdicts.verdict(outcome, "float64") == "right"

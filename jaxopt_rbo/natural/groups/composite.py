@@ -113,15 +113,13 @@ class Tensor(Composite):
         return self.apply_to_matrix(self._as_matrix(v)).reshape(v.shape)
 
     def apply_transposed(self, v: Array) -> Array:
-        return self.apply_transposed_to_matrix(self._as_matrix(v)).reshape(v.shape)
+        left, right = self.parts
+        matrix = right.apply_transposed(self._as_matrix(v))
+        return left.apply_transposed(matrix.mT).mT.reshape(v.shape)
 
     def apply_to_matrix(self, a: Array) -> Array:
         left, right = self.parts
         return left.apply(right.apply(a).mT).mT
-
-    def apply_transposed_to_matrix(self, a: Array) -> Array:
-        left, right = self.parts
-        return left.apply_transposed(right.apply_transposed(a).mT).mT
 
     def log_det(self) -> Array:
         left, right = self.parts
