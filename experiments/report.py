@@ -4,13 +4,11 @@ import argparse
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import jax
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-Result = TypeVar("Result")
 Table = tuple[str, list[list[str]]]
 
 PRINTED: list[Table] = []
@@ -49,7 +47,7 @@ def rate(text: str) -> float:
     return value
 
 
-def timed(run: Callable[[], Result]) -> tuple[Result, float]:
+def timed[Result](run: Callable[[], Result]) -> tuple[Result, float]:
     """The result and the seconds that it took."""
     start = time.perf_counter()
     result = jax.block_until_ready(run())

@@ -64,7 +64,7 @@ class _Standing(NamedTuple):
     slack: Array
     """A difference that is negligible even beside a least value of zero."""
 
-    def after(self, least: Array, outcome: Array, view: View) -> "_Standing":
+    def after(self, least: Array, outcome: Array, view: View) -> _Standing:
         """A verdict holds until a clearly lower value turns up."""
         slack = view.precision.step * jnp.abs(least) + self.slack
         confirms = (outcome == Status.CONVERGED) & (least <= self.value + slack)

@@ -177,3 +177,10 @@ def test_a_numpy_stack_under_vmap_in_an_objective():
 
 def test_every_status_has_advice_of_its_own():
     assert len({status.message for status in rbo.Status} - {""}) == len(rbo.Status)
+
+
+def test_an_objective_may_have_annotations_that_only_a_type_checker_knows():
+    def fn(x: Unknown) -> Unknown:  # noqa: F821
+        return (x - 1) ** 2
+
+    assert abs(rbo.minimize(fn, 0.0, tol=1e-6).x - 1) < 1e-6

@@ -8,16 +8,17 @@ import sys
 import time
 from pathlib import Path
 
+# The process that starts the others must leave the accelerator's memory to them.
+lazy import jax
+
+lazy from experiments.benchmarks.timings import jobs, table
+
 ROOT = Path(__file__).parents[2]
 TESTS = ["tests/manifolds/test_contract.py", "tests/test_contract.py"]
 
 
 def timings() -> None:
     """Print the device, and then a row for each job as it ends."""
-    import jax
-
-    from experiments.benchmarks.timings import jobs, table
-
     device = jax.devices()[0]
     kind = "a CPU, not an accelerator" if device.platform == "cpu" else "an accelerator"
     print(f"JAX {jax.__version__} sees {jax.device_count()} of {device.device_kind}: {kind}.\n")

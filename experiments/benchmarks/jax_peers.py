@@ -129,7 +129,7 @@ class Task(NamedTuple):
         while spent <= seconds and steps < _OUTER_STEPS:
             try:
                 progress, took = timed(functools.partial(self.run, setup, 1, progress))
-            except (ValueError, jax.errors.JaxRuntimeError):  # Lineax raises if a solve fails.
+            except ValueError, jax.errors.JaxRuntimeError:  # Lineax raises if a solve fails.
                 break
             steps, spent = steps + 1, spent + took
             if suffices(progress):

@@ -154,7 +154,7 @@ def _once_per_point(fn: Callable[..., Any]) -> Callable[..., Any]:
     last: list[Any] = [None, None]
 
     def cached(*point: NDArray) -> Any:
-        if last[0] is None or not all(map(np.array_equal, point, last[0])):
+        if last[0] is None or not all(map(np.array_equal, point, last[0], strict=True)):
             last[:] = point, fn(*point)
         return last[1]
 

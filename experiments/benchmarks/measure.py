@@ -3,11 +3,9 @@
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from experiments.report import timed
-
-Result = TypeVar("Result")
 
 
 def fastest(run: Callable[[], object], repeats: int = 5) -> float:
@@ -15,7 +13,7 @@ def fastest(run: Callable[[], object], repeats: int = 5) -> float:
     return min(timed(run)[1] for _ in range(repeats))
 
 
-def in_new_process(fn: Callable[..., Result], *args: Any) -> Result:
+def in_new_process[Result](fn: Callable[..., Result], *args: Any) -> Result:
     """Call `fn` where nothing has been compiled or allocated yet."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()

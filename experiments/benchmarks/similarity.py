@@ -22,6 +22,9 @@ from experiments.benchmarks.jax_peers import Setup
 from experiments.benchmarks.measure import fastest, in_new_process
 from experiments.similarity_problem import PROBLEM, Instance, make_instance, true_grad_norm
 
+# Each first call starts a process that imports this module.
+lazy from experiments.benchmarks import torch_peer
+
 D, R, LEARNING_RATE = 50, 20, 0.5
 FINE, COARSE = 1e-4, 1e-2
 TOLERANCES = list(itertools.product((1e-4, 3e-5, 1e-5, 3e-4, 1e-3), (1e-4, 1e-5, 1e-3)))
@@ -50,9 +53,6 @@ def as_task(instance: Instance) -> jax_peers.Task:
 
 
 def time_torch(instance: Instance) -> float:
-    # Imported here, since each first call starts a process that imports this module.
-    from experiments.benchmarks import torch_peer
-
     steps = next(
         steps
         for steps, w in enumerate(torch_peer.adarhd(instance, LEARNING_RATE), 1)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array
@@ -15,13 +15,8 @@ from jaxopt_rbo._jaxprs.switch import is_on
 from jaxopt_rbo.linalg.dense import quick_on_cpu, unfused
 from jaxopt_rbo.linalg.meshes import may_be_sharded
 
-Result = TypeVar("Result")
 
-_ABORTS_ON_STACKS = jax.__version_info__ < (0, 11)
-"""There XLA can abort on a batched product whose result stands behind a barrier."""
-
-
-def with_quick_products(fn: Callable[..., Result], *args: PyTree) -> Result:
+def with_quick_products[Result](fn: Callable[..., Result], *args: PyTree) -> Result:
     """`fn(*args)`, with the same values.
 
     Reverse mode transposes the results of products, and XLA runs the two fused several times
@@ -64,11 +59,10 @@ def _product(equation: core.JaxprEqn, is_transposed: bool, a: Array, b: Array) -
     ]
     params, shape = equation.params, equation.outvars[0].aval.shape  # type: ignore[attr-defined]
     if max(a.ndim, b.ndim) > 2 and not batched[0] and not may_be_sharded():
-        (a, left), (b, right) = map(_as_matrix, (a, b), contracted)
+        (a, left), (b, right) = map(_as_matrix, (a, b), contracted, strict=True)
         params = params | {"dimension_numbers": (((left,), (right,)), ((), ()))}
     product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **params)
     result = quick_on_cpu(product, a, b) if min(free) == 1 < max(free) else product(a, b)
-    is_transposed &= not (batched[0] and _ABORTS_ON_STACKS)
     return unfused(result.reshape(shape)) if is_transposed else result.reshape(shape)
 
 

@@ -1,6 +1,6 @@
 """Bilevel methods put together from parts, and those that need no tuning."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import optax
 from jaxtyping import PyTree
@@ -21,7 +21,7 @@ from jaxopt_rbo.loop.inputs import check_choice
 from jaxopt_rbo.manifolds.layout import as_point
 
 Move = Literal["retract", "exp"]
-Lower: TypeAlias = LowerSolver | optax.GradientTransformation | None
+type Lower = LowerSolver | optax.GradientTransformation | None
 
 
 def double_loop(

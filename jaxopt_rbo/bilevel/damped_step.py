@@ -36,7 +36,7 @@ class DampedStep(NamedTuple):
     fraction: Array
 
     @classmethod
-    def towards(cls, base: Sample, gradient: Array, solve: CGResult) -> "DampedStep":
+    def towards(cls, base: Sample, gradient: Array, solve: CGResult) -> DampedStep:
         """The step that a CG solve of `H d = -gradient` suggests."""
         unit = divide(solve.direction, norm(solve.direction))
         slope = dot(gradient, unit)
@@ -60,7 +60,7 @@ class DampedStep(NamedTuple):
         finite = jnp.isfinite(trial.value) & jnp.isfinite(trial.grad_norm)
         return finite & ((self.fraction == 0) | descends | (polishes & ~self.escapes))
 
-    def shorten(self, trial: Sample, precision: Precision) -> "DampedStep":
+    def shorten(self, trial: Sample, precision: Precision) -> DampedStep:
         """The step to try after a rejection; none at all once rounding would hide its effect."""
         rise = trial.value - self.base.value
         fraction = self.fraction * backtrack(rise, self.fraction * self.forecast)

@@ -34,7 +34,7 @@ class Visit(NamedTuple):
             finite & self.estimate.y.is_sound() & (self.estimate.status != Status.LINEAR_DIVERGED)
         )
 
-    def explained(self) -> "Visit":
+    def explained(self) -> Visit:
         """With NON_FINITE as the status of an unusable visit, unless it names a level already."""
         status = self.estimate.status
         vague = (status == Status.RUNNING) | (status == Status.LINEAR_NOT_CONVERGED)

@@ -4,7 +4,7 @@ A `learning_rate` serves both levels unless `lower_learning_rate` is given. Eith
 over outer steps. `move` is "retract" or "exp", the map that takes each step.
 """
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import optax
 from jax.typing import ArrayLike
@@ -15,7 +15,7 @@ from jaxopt_rbo.bilevel.estimator import Estimator
 from jaxopt_rbo.descent.rules import FixedStep, PowerSchedule, as_transformation
 from jaxopt_rbo.loop.inputs import as_count, as_setting, check_choice
 
-Rate: TypeAlias = ArrayLike | optax.Schedule
+type Rate = ArrayLike | optax.Schedule
 Name = Literal["exact", "cg", "neumann", "unroll"]
 
 _PENALTY_POWERS = {"none": (1 / 3, 0.0), "upper": (3 / 5, 2 / 5), "both": (5 / 7, 4 / 7)}

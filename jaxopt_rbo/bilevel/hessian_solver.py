@@ -43,13 +43,13 @@ class Preconditioner(NamedTuple):
     """The CG steps since the last build that a fresh model would have saved."""
 
     @classmethod
-    def identity(cls, size: int, dtype: DTypeLike) -> "Preconditioner":
+    def identity(cls, size: int, dtype: DTypeLike) -> Preconditioner:
         """As an optax state holds it, which is made before any objective is known."""
         no, one = jnp.bool_(False), jnp.ones((), dtype)
         return cls(Curvature.identity([(size,)], dtype, _DENSE_LIMIT), no, no, one, one)
 
     @classmethod
-    def of(cls, oracles: Oracles, saved: "Preconditioner | None" = None) -> "Preconditioner":
+    def of(cls, oracles: Oracles, saved: Preconditioner | None = None) -> Preconditioner:
         """For a run on this problem."""
         shapes, dtype, cost = oracles.y_layout.packing.shapes, oracles.dtype, oracles.whole[1].cost
         model = Curvature.identity(shapes, dtype, _DENSE_LIMIT, cost)
@@ -61,10 +61,10 @@ class Preconditioner(NamedTuple):
             kept = kept._replace(model=model, fresh_condition=jnp.ones((), dtype))
         return kept._replace(waste=jnp.zeros((), dtype))
 
-    def saved(self) -> "Preconditioner":
+    def saved(self) -> Preconditioner:
         return self._replace(model=self.model._replace(leaves=()), waste=None)
 
-    def frozen(self) -> "Preconditioner":
+    def frozen(self) -> Preconditioner:
         """For solves beside the run. Each would compile a fit of its own, only to discard it."""
         if not self.model.leaves:
             return self
@@ -82,7 +82,7 @@ class Preconditioner(NamedTuple):
         most = min(10 * len(self.model.factor) + 50, 20_000)
         return jnp.where(settled, most, 2 * self.patience(cost))
 
-    def observe(self, result: CGResult, cost: Cost) -> "Preconditioner":
+    def observe(self, result: CGResult, cost: Cost) -> Preconditioner:
         """Learn from a solve whether a rebuild is due."""
         seen = jnp.where(result.flag <= CGFlag.UNFINISHED, result.condition, 1)
         condition, waste = jnp.maximum(seen, 0.9 * self.condition), self.waste
@@ -105,7 +105,7 @@ class Work(NamedTuple):
     preconditioner: Preconditioner
     counts: Counts
 
-    def plus(self, **calls: ArrayLike) -> "Work":
+    def plus(self, **calls: ArrayLike) -> Work:
         return self._replace(counts=self.counts.plus(**calls))
 
 

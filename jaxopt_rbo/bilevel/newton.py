@@ -76,7 +76,7 @@ class Estimate(NamedTuple):
     """Where products are dear: the last solutions of CG, which the next ones start along."""
 
     @classmethod
-    def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> "Estimate":
+    def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> Estimate:
         """Nothing but where the inner solves start from."""
         unknown = jnp.full((), jnp.nan, oracles.dtype)
         gradient = jnp.full(sum(leaf.size for leaf in x), unknown)
@@ -86,7 +86,7 @@ class Estimate(NamedTuple):
             chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, no, running
         )
 
-    def recycling(self, oracles: Oracles) -> "Estimate":
+    def recycling(self, oracles: Oracles) -> Estimate:
         """With room for the last changes, if the product that tries one is likely to repay."""
         change = jnp.zeros_like(self.v) if oracles.whole[1].cost.is_dear else None
         return self._replace(y_change=change, v_change=change)

@@ -37,7 +37,7 @@ class Bilevel(eqx.Module):
         for name, fn in (("upper", self.upper), ("lower", self.lower)):
             check_function(fn, name, "rbo.Bilevel(upper, lower, x_manifold, y_manifold)")
 
-    def goals(self, has_aux: bool, batches: "LevelBatches | None" = None) -> list[Goal]:
+    def goals(self, has_aux: bool, batches: LevelBatches | None = None) -> list[Goal]:
         upper, lower = batches or (None, None)
         return [Goal(self.upper, "upper", has_aux, upper), Goal(self.lower, "lower", False, lower)]
 

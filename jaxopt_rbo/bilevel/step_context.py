@@ -58,7 +58,7 @@ class StepContext:
         bits = scramble(draw_seed(self.step, LENGTH) ^ self.oracles.seed)
         return (bits % bound.astype(jnp.uint32)).astype(jnp.int32)
 
-    def moved_to(self, x: Chart) -> "StepContext":
+    def moved_to(self, x: Chart) -> StepContext:
         settings = self.step, self.accuracy, self.enabled, self.exponential, self.one_batch
         return StepContext(self.oracles, x, *settings)
 

@@ -36,7 +36,7 @@ class Search(eqx.Module):
             raise RuntimeError("The search is done, and more points could exceed its budget.")
         return self._rules.space.layout.rebuild(self._points)
 
-    def tell(self, values: Any) -> "Search":
+    def tell(self, values: Any) -> Search:
         """A new search, which knows the values of the points from `ask`. Use NaN for a failure."""
         dtype = jnp.result_type(*variables_of(self._request.x0))
         values = list(values) if isinstance(values, Iterator) else values

@@ -20,7 +20,7 @@ class Box(NamedTuple):
     margin: Array
 
     @classmethod
-    def of(cls, low: Array, high: Array, scale: Array) -> "Box":
+    def of(cls, low: Array, high: Array, scale: Array) -> Box:
         return cls(low, high, jnp.minimum((high - low) / 20, scale / 5))
 
     def inward(self, y: Array) -> Array:

@@ -55,7 +55,7 @@ class Rules(eqx.Module):
     seed: Array
 
     @classmethod
-    def of(cls, request: Request) -> "Rules":
+    def of(cls, request: Request) -> Rules:
         space = Space.of(request.x0, request.manifold, request.scales, request.bounds)
         return cls(request, space, seed_from(request.key))
 

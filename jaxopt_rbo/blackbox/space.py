@@ -30,7 +30,7 @@ class Space(eqx.Module):
     @classmethod
     def of(
         cls, x0: PyTree, manifold: PyTree, scales: Leaves | None, bounds: Bounds | None
-    ) -> "Space":
+    ) -> Space:
         layout = Layout.of(x0, manifold, "x0", packed=True)
         x, leaves = layout.pack(x0), variables_of(x0)
 
@@ -47,7 +47,7 @@ class Space(eqx.Module):
                 spans.append(jnp.inf if sides is None else sides[1][k] - sides[0][k])
         spans = _shaped_like(x, spans)
         scales = packed(scales) if scales else [jnp.where(a < jnp.inf, a / 4, 1) for a in spans]
-        boxes = None if sides is None else tuple(map(Box.of, *sides, scales))
+        boxes = None if sides is None else tuple(map(Box.of, *sides, scales, strict=True))
         flat, longest = layout.packing.to_vector(scales), None
         if bounds is not None or any(map(is_curved, layout.manifolds)):
             longest = jnp.maximum(0.5 * layout.packing.to_vector(spans), 2 * flat)
@@ -73,16 +73,22 @@ class Space(eqx.Module):
 
     def inward(self, point: Leaves) -> Leaves:
         """The point that the objective sees."""
-        return point if self.boxes is None else list(map(Box.inward, self.boxes, point))
+        return (
+            point if self.boxes is None else list(map(Box.inward, self.boxes, point, strict=True))
+        )
 
     def outward(self, x: Leaves) -> Leaves:
-        return x if self.boxes is None else list(map(Box.outward, self.boxes, x))
+        return x if self.boxes is None else list(map(Box.outward, self.boxes, x, strict=True))
 
     def clearing(self, centre: Chart, distance: Array) -> Array:
         """The offset to the nearest point that is this far from every bound."""
         assert self.boxes is not None
-        points = map(Box.clear, self.boxes, centre.point, centre.parts(distance * self.stretch))
-        return divide(centre.flatten(map(jnp.subtract, points, centre.point)), self.stretch)
+        points = map(
+            Box.clear, self.boxes, centre.point, centre.parts(distance * self.stretch), strict=True
+        )
+        return divide(
+            centre.flatten(map(jnp.subtract, points, centre.point, strict=True)), self.stretch
+        )
 
     def bounded(self, centre: Chart, offset: Array) -> Array:
         """What is left of an offset once the bounds have turned it."""

@@ -53,7 +53,7 @@ class View(NamedTuple):
     def precision(self) -> Precision:
         return Precision.of(min((x.dtype for x in self.centre.point), key=lambda t: t.itemsize))
 
-    def narrowed(self, width: Array, left: Array) -> "View":
+    def narrowed(self, width: Array, left: Array) -> View:
         """The view for a part of the search, with this share of the scale and these batches."""
         space = dataclasses.replace(self.space, scale=width * self.space.scale)
         return self._replace(space=space, left=left)

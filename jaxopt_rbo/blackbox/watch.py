@@ -22,10 +22,10 @@ class Watch(NamedTuple):
     """Batches in a row whose values differed by no more than rounding."""
 
     @classmethod
-    def start(cls, dtype: DTypeLike) -> "Watch":
+    def start(cls, dtype: DTypeLike) -> Watch:
         return cls(jnp.full((), jnp.inf, dtype), jnp.zeros((), dtype), jnp.int32(0), jnp.int32(0))
 
-    def after(self, view: View, offsets: Array, values: Array) -> tuple["Watch", Array]:
+    def after(self, view: View, offsets: Array, values: Array) -> tuple[Watch, Array]:
         """The watch after a batch, and its verdict."""
         precision, finite, reach = view.precision, values < jnp.inf, view.reach(offsets)
         least, spread = values.min(), spread_of(values)

@@ -1,7 +1,7 @@
 """The directions that a line search can follow. Each is made from recent steps, as `Pairs`."""
 
 import abc
-from typing import ClassVar, Generic
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.lbfgs import Pairs
-from jaxopt_rbo.descent.oracle import AnyOracle
+from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.manifolds.chart import Chart
@@ -17,7 +17,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 LONGEST = 4.0**8
 
 
-class Direction(eqx.Module, Generic[AnyOracle]):
+class Direction[AnyOracle: Oracle](eqx.Module):
     """A rule for the search direction. Write `direction`; the rest is optional."""
 
     window: ClassVar[int] = 1

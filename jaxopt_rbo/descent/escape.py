@@ -32,7 +32,7 @@ class Ray(NamedTuple):
     """Whether each entry is a search of its own, for the edge of a plateau."""
 
     @classmethod
-    def off_shoulders(cls, state: State, sizes: Array, wanted: Array) -> "Ray":
+    def off_shoulders(cls, state: State, sizes: Array, wanted: Array) -> Ray:
         """The way back for unknowns that have run far out, as log-penalties do."""
         outward = jnp.sign(state.x.extent())
         back = jnp.where(state.gradient * outward >= 0, -outward * sizes, 0)

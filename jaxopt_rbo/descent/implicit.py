@@ -48,7 +48,7 @@ class Found(NamedTuple):
     cost: Cost = FREE
 
     @classmethod
-    def at(cls, point: Leaves, layout: Layout, trusted: Array, cost: Cost = FREE) -> "Found":
+    def at(cls, point: Leaves, layout: Layout, trusted: Array, cost: Cost = FREE) -> Found:
         packing = layout.packing if isinstance(layout.packing, Interleaving) else None
         return cls(point, _frozen(layout.pack_manifolds), trusted, packing=packing, cost=cost)
 

@@ -31,13 +31,13 @@ class Pairs(NamedTuple):
     """The inverse curvature assumed for directions that no pair covers; 0 until one is known."""
 
     @classmethod
-    def empty(cls, memory: int, size: int, dtype: DTypeLike) -> "Pairs":
+    def empty(cls, memory: int, size: int, dtype: DTypeLike) -> Pairs:
         rows = jnp.zeros((memory, size), dtype)
         return cls(
             rows, rows, jnp.zeros((memory, memory), dtype), jnp.int32(0), jnp.zeros((), dtype)
         )
 
-    def push(self, step: Array, change: Array, wanted: Array) -> "Pairs":
+    def push(self, step: Array, change: Array, wanted: Array) -> Pairs:
         """Add a pair, if it is wanted and shows positive curvature."""
         length = norm(change)
         unit = divide(change, length)
@@ -67,7 +67,7 @@ class Pairs(NamedTuple):
         slot = (self.pushed - 1) % len(self.steps)
         return self.steps[slot], self.changes[slot]
 
-    def forget(self, wanted: Array) -> "Pairs":
+    def forget(self, wanted: Array) -> Pairs:
         return self._replace(
             weights=jnp.where(wanted, 0, self.weights), pushed=jnp.where(wanted, 0, self.pushed)
         )

@@ -24,7 +24,7 @@ class Bracket(NamedTuple):
     """The trials that this search has rejected."""
 
     @classmethod
-    def start(cls, dtype: jnp.dtype) -> "Bracket":
+    def start(cls, dtype: jnp.dtype) -> Bracket:
         zero = jnp.zeros((), dtype)
         return cls(zero + 1, zero, zero + jnp.inf, jnp.int32(0))
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -91,10 +91,6 @@ class Oracle(abc.ABC):
 
         none = self.no_calls()
         return Hessian(product, state.x.project, none, spacing / 16, batches=False), none
-
-
-AnyOracle = TypeVar("AnyOracle", bound=Oracle)
-"""The kind of oracle that a part of a solver needs."""
 
 
 def difference(

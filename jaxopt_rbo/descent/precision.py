@@ -17,7 +17,7 @@ class Precision(NamedTuple):
     """A step this small, relative to the point, leaves the point as good as unchanged."""
 
     @classmethod
-    def of(cls, dtype: DTypeLike) -> "Precision":
+    def of(cls, dtype: DTypeLike) -> Precision:
         eps = float(jnp.finfo(dtype).eps)
         return cls(eps, 1e-7, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3)
 

@@ -134,7 +134,9 @@ class DistanceOverGradients(eqx.Module):
         if params is None:
             raise TypeError("rbo.dog needs the point: call update(gradients, state, params).")
         points = [p for p in located(params) if not (callable(p) or isinstance(p, str))]
-        gaps, extents = zip(*map(_way, points, jax.tree.leaves(state.start)), strict=True)
+        gaps, extents = zip(
+            *map(_way, points, jax.tree.leaves(state.start), strict=True), strict=True
+        )
         dtype = state.farthest.dtype
         first = self.initial.astype(dtype) * (1 + _length(extents).astype(dtype))
         least = jnp.where(state.farthest > 0, state.farthest, first)

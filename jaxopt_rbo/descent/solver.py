@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import ClassVar, Generic
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.implicit import run_frozen
-from jaxopt_rbo.descent.oracle import AnyOracle, Oracle
+from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import Progress, State, Task
 from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.dense import norm
@@ -24,7 +24,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
 
-class Solver(eqx.Module, Generic[AnyOracle]):
+class Solver[AnyOracle: Oracle](eqx.Module):
     """A way to minimise: `init`, and a `step` that evaluates the objective once.
 
     A solver never decides that it is done. If it cannot go on, it sets the state's `obstacle`.

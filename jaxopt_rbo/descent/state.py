@@ -62,12 +62,12 @@ class Progress(NamedTuple):
     """The gradient norm below which the run may be done."""
 
     @classmethod
-    def start(cls, dtype: DTypeLike) -> "Progress":
+    def start(cls, dtype: DTypeLike) -> Progress:
         unknown = jnp.full((), jnp.inf, dtype)
         none, zero = jnp.int32(0), jnp.zeros((), dtype)
         return cls(unknown, unknown, unknown, unknown, none, none, zero, unknown)
 
-    def visit(self, value: Array, grad_norm: Array, precision: Precision) -> "Progress":
+    def visit(self, value: Array, grad_norm: Array, precision: Precision) -> Progress:
         """Note a new point."""
         is_first = self.first_norm == jnp.inf
         lower = value + precision.noise(value) < self.best_value
@@ -82,7 +82,7 @@ class Progress(NamedTuple):
 
     def bend(
         self, step: Array, change: Array, extent: Array, wanted: Array, precision: Precision
-    ) -> "Progress":
+    ) -> Progress:
         """Note the change of the gradient over a step."""
         secant = norm(change) / norm(step)
         # Over a very short step the change may be all rounding, which looks like high curvature.
@@ -90,7 +90,7 @@ class Progress(NamedTuple):
         keep = wanted & telling & (secant < jnp.inf)
         return self._replace(curvature=jnp.where(keep, secant, self.curvature))
 
-    def forget_records(self) -> "Progress":
+    def forget_records(self) -> Progress:
         unknown = jnp.full_like(self.best_value, jnp.inf)
         return self._replace(best_value=unknown, best_norm=unknown, idle=jnp.zeros_like(self.idle))
 
@@ -176,11 +176,11 @@ class State(NamedTuple):
         steep = fell & (self.grad_norm > precision.step**0.5 * first_norm)
         return first_status((steep, Status.STALLED), otherwise=Status.PRECISION_LIMIT)
 
-    def at(self, x: Chart, here: Evaluation) -> "State":
+    def at(self, x: Chart, here: Evaluation) -> State:
         """The state at another point, or with a better evaluation; no move is counted."""
         return self._replace(x=x, here=here, grad_norm=norm(here.gradient))
 
-    def repeated(self, evaluate: Array, certify: Array) -> "State":
+    def repeated(self, evaluate: Array, certify: Array) -> State:
         """The state of a run that must do either at its point. A new value voids the obstacle."""
         task = jnp.where(evaluate, Task.EVALUATE, jnp.where(certify, Task.CERTIFY, self.task))
         return self._replace(
@@ -189,7 +189,7 @@ class State(NamedTuple):
             task=task.astype(jnp.int32),
         )
 
-    def moved_to(self, x: Chart, here: Evaluation, precision: Precision) -> "State":
+    def moved_to(self, x: Chart, here: Evaluation, precision: Precision) -> State:
         """The state after a move."""
         state = self.at(x, here)
         progress = self.progress.visit(here.value, state.grad_norm, precision)

@@ -13,7 +13,7 @@ from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.autodiff import evaluate
 from jaxopt_rbo.descent.flat_rule import step_in_chart
 from jaxopt_rbo.descent.objective import Objective, Smooth
-from jaxopt_rbo.descent.oracle import AnyOracle
+from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.state import Evaluation, State, Task
 from jaxopt_rbo.descent.termination import Termination
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     """That of an inner solve, if it makes the evaluation unusable."""
 
 
-class StepRule(Solver[AnyOracle]):
+class StepRule[AnyOracle: Oracle](Solver[AnyOracle]):
     """A solver that takes each step it plans, with no trial."""
 
     together = Together.ALSO_IF_TINY

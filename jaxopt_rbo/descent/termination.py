@@ -1,22 +1,20 @@
 """When a run is done."""
 
 import abc
-from typing import TYPE_CHECKING, ClassVar, Generic
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.oracle import AnyOracle, Oracle
+from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.loop.status import Status, first_status
-
-if TYPE_CHECKING:
-    from jaxopt_rbo.descent.solver import Solver
+lazy from jaxopt_rbo.descent.solver import Solver  # It imports this module.
 
 
-class Termination(eqx.Module, Generic[AnyOracle]):
+class Termination[AnyOracle: Oracle](eqx.Module):
     """A stopping rule. Write `is_done`, and `init` if it needs a memory.
 
     The cap on steps, values that are not finite and a solver that is stuck end a run whatever the
@@ -34,7 +32,7 @@ class Termination(eqx.Module, Generic[AnyOracle]):
     def is_done(self, oracle: AnyOracle, state: State) -> tuple[Array, PyTree]:
         """After each evaluation: whether the run has converged, and the new memory."""
 
-    def review(self, solver: "Solver", oracle: AnyOracle, state: State) -> State:
+    def review(self, solver: Solver, oracle: AnyOracle, state: State) -> State:
         """A dearer look at a run that has stopped. It may set the status back to RUNNING."""
         return state
 

@@ -6,7 +6,7 @@ that take gradients are solvers of `rbo.minimize`, and the `zo_` ones of `rbo.se
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -28,8 +28,7 @@ from jaxopt_rbo.loop.statement import Helper
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.manifolds.layout import as_point
 
-Rate: TypeAlias = ArrayLike | optax.Schedule | optax.GradientTransformation | None
-Solver: TypeAlias = optax.GradientTransformationExtraArgs
+type Rate = ArrayLike | optax.Schedule | optax.GradientTransformation | None
 
 
 def slgh(
@@ -44,7 +43,7 @@ def slgh(
     samples: int = 10,
     keep: str = "last",
     key: Array | None = None,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """Single-loop Gaussian homotopy: one step on `F(x, t) = E f(x + t u)`, then a smaller t.
 
     The ratio rule is `t <- decay * t`. With `t_learning_rate` it is the derivative rule,
@@ -80,7 +79,7 @@ def zo_slgh(
     samples: int = 10,
     keep: str = "value",
     key: Array | None = None,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """`slgh` from values alone. Arguments not listed are as there.
 
     Args:
@@ -105,7 +104,7 @@ def double_loop(
     *,
     scale: ArrayLike = 1.0,
     tol: ArrayLike = 1e-3,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """Classical homotopy: descend on the closed form; halve t once its gradient is below `tol`."""
     schedule = Stationary(as_setting(tol, "tol"))
     return _with_gradients(learning_rate, schedule, scale, 0.0, smoothed, 1, "last", None)
@@ -119,7 +118,7 @@ def gradopt(
     patience: int = 100,
     samples: int = 10,
     key: Array | None = None,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """Graduated optimisation (Hazan, Levy and Shalev-Shwartz, 2016) on sampled gradients.
 
     It halves t after `patience` steps; with a `tol`, only steps that changed the estimate of F by
@@ -139,21 +138,21 @@ def zo_gradopt(
     t_min: ArrayLike | None = None,
     samples: int = 10,
     key: Array | None = None,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """`gradopt` on forward differences of values."""
     return _with_values(learning_rate, _plateau(tol, patience), scale, t_min, samples, key)
 
 
 def zo_sgd(
     learning_rate: Rate, *, scale: PyTree = 0.005, samples: int = 10, key: Array | None = None
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """Gradient descent on forward differences, at a small constant t."""
     return _with_values(learning_rate, _single_loop(1.0), scale, 0.0, samples, key)
 
 
 def zo_adamm(
     learning_rate: ArrayLike, *, scale: PyTree = 0.005, samples: int = 10, key: Array | None = None
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     """`zo_sgd` with ZO-AdaMM's rule (Chen et al., 2019). The original draws from a sphere."""
     rule = as_transformation(_AdaMM(as_setting(learning_rate, "learning_rate")))
     return zo_sgd(rule, scale=scale, samples=samples, key=key)
@@ -221,7 +220,7 @@ def _with_gradients(
     samples: int,
     keep: str,
     key: Array | None,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     check_choice(keep, "keep", ("last", "value", "gradient"))
     if smoothed is not None:
         smoothed = Helper.of(smoothed, "smoothed", "x", "t", "batch")
@@ -242,7 +241,7 @@ def _with_values(
     key: Array | None,
     antithetic: bool = False,
     keeps_last: bool = False,
-) -> Solver:
+) -> optax.GradientTransformationExtraArgs:
     count = int(as_count(samples, "samples", least=1))
     parts = (
         _continuation(rate, schedule, t_min),

@@ -1,7 +1,7 @@
 """Loops and branches for solvers: typed for `shard_map`, and cheap under `vmap`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,18 @@ from jax import Array
 
 from jaxopt_rbo.linalg.meshes import varied
 
-Carry = TypeVar("Carry")
 
-
-def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], start: Carry) -> Carry:
+def while_loop[Carry](
+    goes_on: Callable[[Any], Any], step: Callable[[Any], Any], start: Carry
+) -> Carry:
     return jax.lax.while_loop(goes_on, _varying(step), varied(start))
 
 
-def fori_loop(low: Any, high: Any, step: Callable[[Any, Any], Any], start: Carry) -> Carry:
+def fori_loop[Carry](low: Any, high: Any, step: Callable[[Any, Any], Any], start: Carry) -> Carry:
     return jax.lax.fori_loop(low, high, _varying(step), varied(start))
 
 
-def scan(step: Callable[..., Any], start: Carry, rows: Any = None, **options: Any) -> Any:
+def scan[Carry](step: Callable[..., Any], start: Carry, rows: Any = None, **options: Any) -> Any:
     return jax.lax.scan(_varying(step), varied(start), rows, **options)
 
 
@@ -36,7 +36,7 @@ def _varying(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: varied(fn(*args))
 
 
-def when(condition: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
+def when[Carry](condition: Array, fn: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """`fn(carry)` if the condition holds, else `carry`.
 
     Under `vmap` a plain `cond` always runs both branches; this skips `fn` if no lane wants it.
@@ -62,7 +62,7 @@ def _greatest_batched(_size: int, _batched: Any, value: Array) -> tuple[Array, b
     return greatest_of_lanes(jnp.max(value)), False
 
 
-def select(condition: Array, if_true: Carry, if_false: Carry) -> Carry:
+def select[Carry](condition: Array, if_true: Carry, if_false: Carry) -> Carry:
     """Choose between two pytrees of the same structure."""
     # A `cond` compiles no kernels, where `where` would compile one for each leaf.
     return cond(condition, lambda: if_true, lambda: if_false)

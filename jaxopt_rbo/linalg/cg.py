@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jaxopt_rbo.linalg.branching import while_loop
 from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
 
 Operator = Callable[[Array], Array]
-Result = TypeVar("Result")
 
 
 class CGFlag(enum.IntEnum):
@@ -217,7 +216,7 @@ def cg(
     return CGResult(x, flag, residual, products, end.direction, least, condition, gain, calls)
 
 
-def probe(solve: Callable[..., Result], units: Array) -> Result:
+def probe[Result](solve: Callable[..., Result], units: Array) -> Result:
     """Solve for a random right-hand side, which meets every bad direction of the operator.
 
     CG cannot reduce the residual along a direction without positive curvature, and a random

@@ -46,7 +46,7 @@ class Hessian(NamedTuple):
     """Whether several products are quicker together."""
 
     @classmethod
-    def of(cls, operator: Operator, project: Operator, dtype: DTypeLike) -> "Hessian":
+    def of(cls, operator: Operator, project: Operator, dtype: DTypeLike) -> Hessian:
         """For exact products, each of which is one call."""
         eps = float(jnp.finfo(dtype).eps)
         return cls(lambda m: (operator(m), jnp.int32(1)), project, jnp.int32(0), eps)
@@ -102,7 +102,7 @@ class Curvature(NamedTuple):
         dtype: DTypeLike,
         dense_limit: int = DENSE_LIMIT,
         cost: Cost = FREE,
-    ) -> "Curvature":
+    ) -> Curvature:
         """For a point with leaves of these shapes, and an objective of this cost."""
         size, no = sum(map(math.prod, shapes)), jnp.bool_(False)
         if size <= dense_limit:
@@ -146,7 +146,7 @@ class Curvature(NamedTuple):
         ones = jnp.ones_like(self.factor[0])
         return cond(self.built, lambda: jnp.abs(self.factor).max(0), lambda: ones)
 
-    def rebuilt(self, hessian: Hessian) -> tuple["Curvature", PyTree]:
+    def rebuilt(self, hessian: Hessian) -> tuple[Curvature, PyTree]:
         """The model at what should be a minimum, and the calls made.
 
         A dense Hessian with negative curvature leaves the identity, so that CG meets that as it is.
@@ -162,7 +162,7 @@ class Curvature(NamedTuple):
 
     def equilibrated(
         self, hessian: Hessian, fits: Array | None = None
-    ) -> tuple["Curvature", Array, PyTree]:
+    ) -> tuple[Curvature, Array, PyTree]:
         """The next model that is not dense, the Hessian's rows of zeros, and the calls made.
 
         Where `fits` is false, it is only a diagonal.

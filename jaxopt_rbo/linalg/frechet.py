@@ -28,16 +28,16 @@ class Spectrum(NamedTuple):
     vectors: Array
 
     @classmethod
-    def of(cls, matrix: Array) -> "Spectrum":
+    def of(cls, matrix: Array) -> Spectrum:
         matrix = sym(matrix)
         values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix), symmetrize_input=False)
         return cls(matrix, values, vectors)
 
-    def map(self, fn: ScalarFunction) -> "Spectrum":
+    def map(self, fn: ScalarFunction) -> Spectrum:
         """Apply `fn` to the eigenvalues."""
         return Spectrum(_closed_form(fn, self, ()), fn.value(self.values), self.vectors)
 
-    def scale(self, factor: Array | float) -> "Spectrum":
+    def scale(self, factor: Array | float) -> Spectrum:
         frozen = jax.lax.stop_gradient(factor)
         return Spectrum(factor * self.matrix, frozen * self.values, self.vectors)
 

@@ -53,7 +53,7 @@ class Kronecker(eqx.Module):
     @classmethod
     def identity(
         cls, start: int, shape: tuple[int, int], cost: Cost, dtype: DTypeLike
-    ) -> "Kronecker | None":
+    ) -> Kronecker | None:
         """With bases that each add at most a quarter to a product; None if none is so cheap."""
         short, long = sorted(shape)
         budget = cost.of() / 4 / long
@@ -108,7 +108,7 @@ class Kronecker(eqx.Module):
         is_scattered = outlying.mean(dtype=own.dtype) > _MANY
         return self._write(changes, jnp.where(is_scattered, matrix, pooled))
 
-    def fitted(self, products: Array, others: Array) -> "Kronecker":
+    def fitted(self, products: Array, others: Array) -> Kronecker:
         """The model for products of an equilibrated Hessian with random vectors.
 
         The bases come from `products`, and the curvatures from `others`: a sample looks stiff along
@@ -147,7 +147,7 @@ class Kronecker(eqx.Module):
         usable = jnp.all((tail > 0) & (tail < jnp.inf))
         return select(usable, dataclasses.replace(model, tail=tail), self.forgotten())
 
-    def forgotten(self) -> "Kronecker":
+    def forgotten(self) -> Kronecker:
         no = jnp.bool_(False)
         return dataclasses.replace(self, tail=jnp.ones_like(self.tail), deflates=no, rotates=no)
 

@@ -19,7 +19,7 @@ class Marginals(NamedTuple):
     """For the shorter side, once the longer one is eliminated."""
 
     @classmethod
-    def of(cls, matrix: Array) -> "Marginals":
+    def of(cls, matrix: Array) -> Marginals:
         tall = matrix.mT if _is_wide(matrix) else matrix
         columns = tall.sum(-2, keepdims=True)
         links = matmul(tall.mT, tall / tall.sum(-1, keepdims=True))

@@ -41,7 +41,7 @@ def varying_axes(tree: PyTree) -> frozenset[Any]:
 
 
 def axes_of(aval: Any) -> frozenset[Any]:
-    return aval.vma if hasattr(aval, "vma") else aval.manual_axis_type.varying
+    return aval.manual_axis_type.varying
 
 
 @contextlib.contextmanager
@@ -91,7 +91,7 @@ def symmetric_solve(
         constants = [_retyped(a, axes) for a in traced.consts]
 
         def call(*args: Any) -> Array:
-            *values, vector = map(_retyped, (*constants, args[-1]), types)
+            *values, vector = map(_retyped, (*constants, args[-1]), types, strict=True)
             return _retyped(jax.core.eval_jaxpr(traced.jaxpr, values, vector)[0], axes)
 
         return call

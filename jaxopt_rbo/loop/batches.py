@@ -37,7 +37,7 @@ class Stacked(eqx.Module):
             index = _shuffled(index, self.count, jax.random.fold_in(self.key, epoch))
         return jax.tree.map(lambda array: array[index], self.arrays)
 
-    def traced(self) -> "Stacked":
+    def traced(self) -> Stacked:
         return self
 
     def example(self) -> PyTree:
@@ -68,7 +68,7 @@ class Sampled(eqx.Module):
     sample: Callable[[Array], PyTree]
     key: Array
 
-    def traced(self) -> "Sampled":
+    def traced(self) -> Sampled:
         """These batches, with a trace in place of the user's function."""
         check_signature(self.sample, "batches", ("key",), 0)
         traced = Traced.of(self.sample, (self.key,))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ class Limits(NamedTuple):
         """The length of the progress bar, if there is one."""
         return self.max_steps if self.progress else None
 
-    def as_type(self, dtype: DTypeLike) -> "Limits":
+    def as_type(self, dtype: DTypeLike) -> Limits:
         return self if self.tol is None else self._replace(tol=self.tol.astype(dtype))
 
 
@@ -34,10 +34,7 @@ class Reporting(Protocol):
     def report(self) -> Report: ...
 
 
-State = TypeVar("State", bound=Reporting)
-
-
-def run(
+def run[State: Reporting](
     step: Callable[[State], State],
     state: State,
     history_steps: int | None = None,
@@ -85,7 +82,7 @@ def run(
     return state, history
 
 
-def unroll(
+def unroll[State: Reporting](
     step: Callable[[State], State], state: State, steps: int, history: bool
 ) -> tuple[State, History | None]:
     """`run` for a solver that moves at every step, in a form that reverse mode can go through.
@@ -107,7 +104,7 @@ def unroll(
     return state, jax.tree.map(lambda column: jnp.concatenate(column)[: steps + 1], rows)
 
 
-def _announced(step: Callable[[State], State], bar: Array, state: State) -> State:
+def _announced[State: Reporting](step: Callable[[State], State], bar: Array, state: State) -> State:
     new = step(state)
     announce(state.report, new.report, bar)
     return new

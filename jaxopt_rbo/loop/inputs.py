@@ -95,7 +95,7 @@ def as_count(value: Any, name: str, *, least: int = 0) -> Array:
         return jnp.asarray(value, jnp.int32)
     try:
         count = operator.index(int(value) if float(value).is_integer() else value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"{name} must be a whole number, got {value!r}.") from None
     if not least <= count <= MAX_COUNT:
         raise ValueError(f"{name} must be between {least} and {MAX_COUNT}, got {value}.")

@@ -23,10 +23,10 @@ class Counts(NamedTuple):
     cross_products: Array
 
     @classmethod
-    def zero(cls) -> "Counts":
+    def zero(cls) -> Counts:
         return cls(*[jnp.int32(0)] * len(cls._fields))
 
-    def plus(self, **calls: ArrayLike) -> "Counts":
+    def plus(self, **calls: ArrayLike) -> Counts:
         return _plus(self, calls)
 
 
@@ -37,10 +37,10 @@ class MinimizeCounts(NamedTuple):
     hessian_products: Array
 
     @classmethod
-    def zero(cls) -> "MinimizeCounts":
+    def zero(cls) -> MinimizeCounts:
         return cls(jnp.int32(0), jnp.int32(0))
 
-    def plus(self, **calls: ArrayLike) -> "MinimizeCounts":
+    def plus(self, **calls: ArrayLike) -> MinimizeCounts:
         return _plus(self, calls)
 
 
@@ -51,13 +51,13 @@ class SearchCounts(NamedTuple):
     non_finite: Array
 
     @classmethod
-    def zero(cls) -> "SearchCounts":
+    def zero(cls) -> SearchCounts:
         return cls(jnp.int32(0), jnp.int32(0))
 
-    def plus(self, **calls: ArrayLike) -> "SearchCounts":
+    def plus(self, **calls: ArrayLike) -> SearchCounts:
         return _plus(self, calls)
 
-    def after(self, values: Array) -> "SearchCounts":
+    def after(self, values: Array) -> SearchCounts:
         return self.plus(evaluations=len(values), non_finite=jnp.sum(~jnp.isfinite(values)))
 
 
@@ -81,7 +81,7 @@ class Report(NamedTuple):
     aux: PyTree
 
     @classmethod
-    def start(cls, status: Array, counts: Any, aux: PyTree, dtype: DTypeLike) -> "Report":
+    def start(cls, status: Array, counts: Any, aux: PyTree, dtype: DTypeLike) -> Report:
         unknown = jnp.full((), jnp.nan, dtype)
         return cls(jnp.int32(-1), status, unknown, unknown, counts, aux)
 
@@ -114,7 +114,7 @@ class SolverState(NamedTuple):
         unknown = jnp.full((), jnp.inf, dtype)  # A NaN would stop `jax_debug_nans`.
         return cls(jnp.int32(0), unknown, unknown, jnp.int32(Status.RUNNING), counts, memory)
 
-    def after(self, report: Report, memory: PyTree) -> "SolverState":
+    def after(self, report: Report, memory: PyTree) -> SolverState:
         counts = self.counts.plus(**report.counts._asdict())
         steps = self.steps + 1
         return SolverState(steps, report.value, report.grad_norm, report.status, counts, memory)

@@ -7,7 +7,7 @@ those traces, and the float arrays of the points.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -34,8 +34,6 @@ from jaxopt_rbo.manifolds.interleaving import Interleaving
 from jaxopt_rbo.manifolds.layout import Assigned, Layout, variables_of
 from jaxopt_rbo.programs.cache import call_compiled
 from jaxopt_rbo.programs.traced import Traced
-
-Result = TypeVar("Result")
 
 
 class Start(NamedTuple):
@@ -86,7 +84,7 @@ class Statement(eqx.Module):
     """For each variable of each point, the axis along which it is most likely to be sharded."""
     is_interleaved: bool = eqx.field(static=True, default=False)
 
-    def interleaved(self, wanted: bool = True) -> "Statement":
+    def interleaved(self, wanted: bool = True) -> Statement:
         """For a run whose coordinates may come in any order, since no state of it is saved."""
         return dataclasses.replace(self, is_interleaved=wanted and may_be_sharded())
 
@@ -116,7 +114,9 @@ def statement_of(
 
         def call(*values: Any) -> Any:
             *inputs, constants, args = values
-            return fn(*map(eqx.combine, inputs[:count], constants), *inputs[count:], *args)
+            return fn(
+                *map(eqx.combine, inputs[:count], constants, strict=True), *inputs[count:], *args
+            )
 
         return Traced.with_rules(call, inputs, constants, args)
 
@@ -141,7 +141,7 @@ def statement_of(
             with varying_along(axes := wanted):
                 points, t, *sources = varied((points, t, *(goal.batches for goal in goals)))
             batches = tuple(source and source.traced() for source in sources)
-            objectives = tuple(map(objective, goals, batches))
+            objectives = tuple(map(objective, goals, batches, strict=True))
             wanted = frozenset().union(*(axes_of(f.code.jaxpr.outvars[0].aval) for f in objectives))
             if axes - wanted:
                 raise ValueError(
@@ -160,7 +160,7 @@ def _scalar(goal: Goal, *inputs: Any) -> Any:
     return call_objective(goal.fn, inputs, goal.name, goal.has_aux)
 
 
-def run_program(
+def run_program[Result](
     program: Callable[..., Result],
     goals: Sequence[Goal],
     starts: Sequence[Start],
@@ -173,7 +173,7 @@ def run_program(
     return call_compiled(name, _on_mesh, program, statement, settings)
 
 
-def _on_mesh(program: Callable[..., Result], statement: Statement, settings: Any) -> Result:
+def _on_mesh[Result](program: Callable[..., Result], statement: Statement, settings: Any) -> Result:
     specs = functools.partial(_specs_like, statement.points)
     with full_precision(), varying_along(varying_axes(statement.points)):
         return in_automatic_axes(program, (statement, *settings), specs)

@@ -1,7 +1,6 @@
 """Calling a user's objective: its signature, its result and its precision."""
 
 import contextlib
-import inspect
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.inputs import check_function
+from jaxopt_rbo.programs.descriptions import signature_of
 
 
 def full_precision() -> contextlib.AbstractContextManager[Any]:
@@ -26,7 +26,7 @@ def check_signature(fn: Any, name: str, leading: tuple[str, ...], extra: int) ->
     call = f"{name}({', '.join(leading)}, *args)"
     check_function(fn, name, call)
     try:
-        inspect.signature(fn, follow_wrapped=False).bind(*[None] * (len(leading) + extra))
+        signature_of(fn, follow_wrapped=False).bind(*[None] * (len(leading) + extra))
     except TypeError as error:
         raise TypeError(
             f"{name} is called as {call} with {extra} args, which it does not accept: {error}. "
@@ -73,7 +73,7 @@ def no_gradient(subject: str, variable: str) -> ValueError:
 
 def bind_keywords(fn: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:
     """`fn` with those keywords that it names, as optax's line searches pass them on."""
-    named = {k: v for k, v in keywords.items() if k in inspect.signature(fn).parameters}
+    named = {k: v for k, v in keywords.items() if k in signature_of(fn).parameters}
     return _WithKeywords(fn, named) if named else fn
 
 

@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxopt_rbo.linalg.dense import beside, dot, is_half, safe_sqrt, widened
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.linalg.meshes import in_automatic_axes, spec_of
+from jaxopt_rbo.programs.descriptions import signature_of
 
 Shape = tuple[int, ...]
 
@@ -93,7 +94,7 @@ class Manifold(eqx.Module):
     """What a point must satisfy, as error messages say it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        parameters = list(inspect.signature(cls.__init__).parameters.values())
+        parameters = list(signature_of(cls.__init__).parameters.values())
         positional = [p for p in parameters[1:] if p.kind < p.KEYWORD_ONLY]
         if len(args) > len(positional) and not any(p.kind == p.VAR_POSITIONAL for p in positional):
             raise TypeError(f"{cls.__name__}() takes no dimensions: it reads them from each point.")
@@ -238,7 +239,7 @@ def _convert_inputs(cls: type) -> None:
     for name, method in list(vars(cls).items()):
         if name.startswith("_") or not inspect.isfunction(method):
             continue
-        signature = inspect.signature(method)
+        signature = signature_of(method)
         takes_arrays = {"x", "key"} & signature.parameters.keys()
         if takes_arrays and not getattr(method, "__isabstractmethod__", False):
             setattr(cls, name, _converting(method, signature))

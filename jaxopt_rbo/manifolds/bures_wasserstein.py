@@ -18,7 +18,7 @@ class SPDBuresWasserstein(PositiveDefinite):
     retraction puts `I + S + S^2 / 2` in its place, and never ends. `transport` keeps the vector.
     """
 
-    def frame(self, x: Array) -> "_HorizontalFrame":
+    def frame(self, x: Array) -> _HorizontalFrame:
         return _HorizontalFrame(x, jnp.linalg.cholesky(x), Spectrum.of(x))
 
     def retract(self, x: Array, u: Array) -> Array:

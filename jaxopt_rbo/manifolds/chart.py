@@ -36,11 +36,11 @@ class Chart(eqx.Module):
         point: Leaves,
         dtype: np.dtype,
         packing: Packing | None = None,
-    ) -> "Chart":
+    ) -> Chart:
         frames = tuple(m.frame(x) for m, x in zip(manifolds, point, strict=True))
         return cls(manifolds, frames, dtype, packing or Packing.apart(point))
 
-    def moved_to(self, point: Leaves) -> "Chart":
+    def moved_to(self, point: Leaves) -> Chart:
         return Chart.at(self.manifolds, point, self.dtype, self.packing)
 
     @property
@@ -92,7 +92,7 @@ class Chart(eqx.Module):
         triples = zip(self.manifolds, self.point, self.tangent(m), strict=True)
         return [manifold.exp(x, u) for manifold, x, u in triples]
 
-    def transport(self, target: "Chart", m: Array) -> Array:
+    def transport(self, target: Chart, m: Array) -> Array:
         """Carry coordinates to `target` by each manifold's transport."""
         rows = zip(self.manifolds, self.point, target.point, self.tangent(m), strict=True)
         return target.coordinates([manifold.transport(x, y, u) for manifold, x, y, u in rows])

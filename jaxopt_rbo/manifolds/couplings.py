@@ -58,7 +58,7 @@ class Couplings(Manifold):
                 if is_false(jnp.all(jnp.abs(ratio - 1) <= 1e-5)):
                     raise ValueError(f"rows and columns must have equal totals for shape {shape}.")
 
-    def frame(self, x: Array) -> "_CouplingFrame":
+    def frame(self, x: Array) -> _CouplingFrame:
         return _CouplingFrame(x, jnp.sqrt(x), Marginals.of(x), *self._sums(x))
 
     def contains(self, x: Array) -> Array:

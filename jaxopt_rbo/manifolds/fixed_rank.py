@@ -34,7 +34,7 @@ class FixedRank(Manifold):
         if not 1 <= self.rank <= min(shape[-2:]):
             raise ValueError(f"{name} has shape {shape}, so it cannot have rank {self.rank}.")
 
-    def frame(self, x: Array) -> "_SubspaceFrame":
+    def frame(self, x: Array) -> _SubspaceFrame:
         # Random combinations of the columns span them; a second pass removes the bad luck.
         sketch = np.random.default_rng(0).normal(size=(x.shape[-1], self.rank)).astype(x.dtype)
         right = q_factor(matmul(q_factor(matmul(x, jnp.asarray(sketch))).mT, x).mT)

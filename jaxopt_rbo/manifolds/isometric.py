@@ -27,7 +27,7 @@ class IsometricManifold(Manifold):
     def from_model(self, image: Array) -> Array:
         """The inverse of `to_model`."""
 
-    def frame(self, x: Array) -> "ImageFrame":
+    def frame(self, x: Array) -> ImageFrame:
         return ImageFrame(x, self, self.model.frame(self.to_model(x)))
 
     def contains(self, x: Array) -> Array:

@@ -90,7 +90,7 @@ class Layout(eqx.Module):
     packing: Packing = eqx.field(static=True)
 
     @classmethod
-    def of(cls, point: PyTree, manifold: PyTree, name: str, packed: bool = False) -> "Layout":
+    def of(cls, point: PyTree, manifold: PyTree, name: str, packed: bool = False) -> Layout:
         """Match a manifold, a pytree prefix of manifolds or a path rule to the point's leaves."""
         variables, constants = eqx.partition(point, eqx.is_inexact_array)
         arrays, structure = jax.tree.flatten(variables)

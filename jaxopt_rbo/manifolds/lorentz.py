@@ -26,7 +26,7 @@ class Lorentz(Hyperbolic):
 
     requirement = "its first entry must be sqrt(1 / |curvature| + sum of the squares of the rest)"
 
-    def frame(self, x: Array) -> "_BoostFrame":
+    def frame(self, x: Array) -> _BoostFrame:
         return _BoostFrame(x, 1 / jnp.sqrt(self._c(x)), self._unit_extent(x))
 
     def contains(self, x: Array) -> Array:

@@ -34,12 +34,12 @@ class Packing:
     packs: tuple[tuple[Run, ...], ...]
 
     @classmethod
-    def apart(cls, leaves: Sequence[Array]) -> "Packing":
+    def apart(cls, leaves: Sequence[Array]) -> Packing:
         """Each leaf is a pack."""
         return cls(tuple(a.shape for a in leaves), tuple(((k,),) for k in range(len(leaves))))
 
     @classmethod
-    def of(cls, manifolds: Sequence[Manifold], leaves: Sequence[Array]) -> "Packing":
+    def of(cls, manifolds: Sequence[Manifold], leaves: Sequence[Array]) -> Packing:
         apart = cls.apart(leaves)
         if len(leaves) <= _FEW_LEAVES or not is_on("packing"):
             return apart
@@ -101,7 +101,7 @@ class Packing:
         shapes = list(map(self._pack_shape, self.packs))
         if self._is_in_order:
             pieces = jax.lax.split(vector, list(map(math.prod, shapes))) if shapes[1:] else [vector]
-            return list(map(jnp.reshape, pieces, shapes))
+            return list(map(jnp.reshape, pieces, shapes, strict=True))
         windows = jax.vmap(jax.lax.dynamic_slice, (None, 0, None))
         return [
             windows(vector, starts, (math.prod(shape) // len(starts),)).reshape(shape)
@@ -177,6 +177,6 @@ def _broadcasts(manifold: Manifold, leaf: Array) -> bool:
     stack = jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype)
     try:
         verdicts = eqx.filter_eval_shape(manifold.contains, stack)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return verdicts.shape == stack.shape[: stack.ndim - manifold.ndim]

@@ -26,7 +26,7 @@ class Simplex(Manifold):
     ndim = 1
     requirement = "its entries must be positive and sum to 1 along the last axis"
 
-    def frame(self, x: Array) -> "_SimplexFrame":
+    def frame(self, x: Array) -> _SimplexFrame:
         return _SimplexFrame(x, jnp.sqrt(x))
 
     def contains(self, x: Array) -> Array:

@@ -60,7 +60,7 @@ class SPD(PositiveDefinite):
     condition numbers up to about 1e6; beyond that use float64.
     """
 
-    def frame(self, x: Array) -> "_CholeskyFrame":
+    def frame(self, x: Array) -> _CholeskyFrame:
         return _CholeskyFrame(x, jnp.linalg.cholesky(x))
 
     def retract(self, x: Array, u: Array) -> Array:

@@ -19,7 +19,7 @@ def by_columns(method: Callable[..., Array]) -> Callable[..., Array]:
     """Extend a method that is written for orthonormal columns to orthonormal rows."""
 
     @functools.wraps(method)
-    def extended(self: "Stiefel", x: Array, *others: Array, **named: Array) -> Array:
+    def extended(self: Stiefel, x: Array, *others: Array, **named: Array) -> Array:
         if x.shape[-2] >= x.shape[-1]:
             return method(self, x, *others, **named)
         others, named = jax.tree.map(jnp.matrix_transpose, (others, named))

@@ -94,7 +94,7 @@ class Gaussian(eqx.Module):
         map: str = "polynomial",
         probes: int | None = None,
         seed: ArrayLike = 0,
-    ) -> "Gaussian":
+    ) -> Gaussian:
         """One unclipped natural-gradient step on `E[loss] - gamma * entropy`.
 
         Args:

@@ -49,7 +49,7 @@ class Mixture(eqx.Module):
     like: PyTree
 
     @classmethod
-    def of(cls, components: Sequence[Gaussian], weights: ArrayLike | None = None) -> "Mixture":
+    def of(cls, components: Sequence[Gaussian], weights: ArrayLike | None = None) -> Mixture:
         """From Gaussians of one shape and structure. The weights are equal unless given."""
         if not components or not all(isinstance(c, Gaussian) for c in components):
             raise TypeError("components must be a list of one or more rbo.natural.Gaussian.")

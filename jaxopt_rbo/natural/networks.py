@@ -55,7 +55,9 @@ class KroneckerNGD(eqx.Module):
 
         specs = list(map(_matrix_spec, leaves))
         momenta, factors = in_automatic_axes(
-            fresh, (leaves,), lambda result: (specs, list(map(_factor_specs, result[1], specs)))
+            fresh,
+            (leaves,),
+            lambda result: (specs, list(map(_factor_specs, result[1], specs, strict=True))),
         )
         return KroneckerState(jnp.int32(0), momenta, without_modules(factors))
 
@@ -189,7 +191,7 @@ def _factor_specs(factor: Tensor, spec: PartitionSpec) -> PyTree:
         long = PartitionSpec(None, names)
         return dataclasses.replace(whole, rows=long, columns=long, middle=PartitionSpec(names))
 
-    return Tensor(tuple(map(side, factor.parts, spec)))
+    return Tensor(tuple(map(side, factor.parts, spec, strict=True)))
 
 
 def kronecker_ngd(

@@ -43,7 +43,7 @@ class Metric(NamedTuple):
     """Steps since the last fit."""
 
     @classmethod
-    def start(cls, structure: Structure | None, size: int, dtype: jnp.dtype) -> "Metric":
+    def start(cls, structure: Structure | None, size: int, dtype: jnp.dtype) -> Metric:
         return cls(identity_factor(structure, size, dtype), jnp.int32(0), jnp.int32(0))
 
     def direction(self, pairs: Pairs, gradient: Array, length: Array) -> Array:

@@ -29,11 +29,11 @@ class Pace(NamedTuple):
     """How far below its best the last window left the ELBO, by estimate, in nats."""
 
     @classmethod
-    def start(cls, size: int, dtype: DTypeLike) -> "Pace":
+    def start(cls, size: int, dtype: DTypeLike) -> Pace:
         zero = jnp.zeros((), dtype)
         return cls(zero + _FASTEST, jnp.zeros(size, dtype), zero, zero, zero + jnp.inf)
 
-    def after(self, gradient: Array, tol: Array) -> "Pace":
+    def after(self, gradient: Array, tol: Array) -> Pace:
         total, steps = self.total + gradient, self.steps + 1
         squares, length = self.squares + dot(gradient, gradient), dot(total, total)
         drifts = length > 1.2 * squares
@@ -59,10 +59,10 @@ class Trend(NamedTuple):
     steps: Array
 
     @classmethod
-    def start(cls, dtype: DTypeLike) -> "Trend":
+    def start(cls, dtype: DTypeLike) -> Trend:
         return cls(*[jnp.zeros((), dtype)] * 3)
 
-    def after(self, elbo: Array) -> "Trend":
+    def after(self, elbo: Array) -> Trend:
         def mean(old: Array, power: int) -> Array:
             return old + power / (self.steps + power) * (elbo - old)
 

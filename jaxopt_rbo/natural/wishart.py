@@ -34,7 +34,7 @@ class Wishart(eqx.Module):
     shift: Array
 
     @classmethod
-    def of(cls, mean: ArrayLike, degrees: ArrayLike) -> "Wishart":
+    def of(cls, mean: ArrayLike, degrees: ArrayLike) -> Wishart:
         """From its mean, which is `degrees` times the usual scale matrix."""
         mean = as_real(mean, "mean")
         if mean.ndim != 2:
@@ -96,7 +96,7 @@ class Wishart(eqx.Module):
 
     def step(
         self, mean_gradient: ArrayLike, degrees_gradient: ArrayLike, learning_rate: ArrayLike
-    ) -> "Wishart":
+    ) -> Wishart:
         """One natural-gradient step, from a loss's derivatives in `mean` and in `degrees`."""
         rate, n = as_setting(learning_rate, "learning_rate").astype(self.shift.dtype), self.degrees
         step = _local(self.factor, as_real(mean_gradient, "mean_gradient")) * (rate / n)

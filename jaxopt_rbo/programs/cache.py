@@ -7,7 +7,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -22,7 +22,6 @@ MAX_PROGRAMS = 32
 _SHARED_ENTRIES = 2**14
 """An array this large is passed once, though both objectives of a bilevel problem read it."""
 
-Result = TypeVar("Result")
 
 _PROGRAMS: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _RECENT: collections.deque[int] = collections.deque(maxlen=MAX_PROGRAMS)
@@ -31,7 +30,7 @@ _BODY: contextvars.ContextVar[Callable[..., PyTree]] = contextvars.ContextVar("b
 """What the call in progress would trace. The cache must not hold that, since it holds data."""
 
 
-def remembered(key: Hashable, build: Callable[[], Result]) -> Result:
+def remembered[Result](key: Hashable, build: Callable[[], Result]) -> Result:
     """The program with this key. A new one takes the place of the one longest unused."""
     with _LOCK:
         if key in _PROGRAMS:
@@ -47,7 +46,7 @@ def remembered(key: Hashable, build: Callable[[], Result]) -> Result:
     return program
 
 
-def call_compiled(
+def call_compiled[Result](
     name: str, program: Callable[..., Result], *args: PyTree, quick_to_trace: bool = False
 ) -> Result:
     """`jax.jit(program)(*args)`, with whatever is no array static, and never stale.

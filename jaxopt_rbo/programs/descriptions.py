@@ -1,5 +1,6 @@
 """Hashable descriptions of Python code that is not traced at each call, such as an optax rule."""
 
+import annotationlib
 import contextlib
 import dataclasses
 import functools
@@ -24,8 +25,14 @@ _PURE_MODULES = {
     "typing",
 }
 _IMPURE_NAMES = {"eval", "getattr", "globals", "load", "loadtxt", "open", "vars"}
+_CONTAINERS = tuple | list | set | dict | frozendict
 _LARGEST_SETTING = 1024
 """An array of more entries than this is data, which a description must not hold."""
+
+signature_of = functools.partial(
+    inspect.signature, annotation_format=annotationlib.Format.FORWARDREF
+)
+"""`inspect.signature`, which would otherwise evaluate annotations whose names may not exist."""
 
 
 class OpaqueError(Exception):
@@ -87,7 +94,7 @@ def _parts(item: Any, strict: bool = True) -> tuple[Hashable, list[Any]]:
         return "partial", [item.func, item.args, item.keywords]
     if isinstance(item, tuple | list | set | frozenset):
         return "items", [type(item), *item]
-    if isinstance(item, dict):
+    if isinstance(item, dict | frozendict):
         return "entries", [type(item), *item.keys(), *item.values()]
     if dataclasses.is_dataclass(item):
         return "fields", [type(item), *_fields(item), getattr(item, "__dict__", None)]
@@ -182,7 +189,7 @@ def callables_reached(item: Any) -> Iterator[Any]:
     seen, waiting = {}, [item]
     while waiting:
         item = waiting.pop()
-        is_long = isinstance(item, tuple | list | set | dict) and len(item) > _LARGEST_SETTING
+        is_long = isinstance(item, _CONTAINERS) and len(item) > _LARGEST_SETTING
         if id(item) in seen or is_long or eqx.is_array_like(item) or _is_fixed(item):
             continue
         if isinstance(item, Identified | jax.stages.Wrapped):

@@ -26,9 +26,6 @@ from jaxopt_rbo.programs.descriptions import (
 )
 from jaxopt_rbo.programs.fingerprint import is_own, summarise
 
-_VARYING = "vma", "manual_axis_type"
-"""What JAX's releases call the part of a type that `shard_map` adds."""
-
 
 class Code(Identified):
     """A jaxpr that closes over nothing. Equal keys mean equal programs."""
@@ -58,7 +55,7 @@ class Traced(eqx.Module):
     data: list[Any]
 
     @classmethod
-    def of(cls, fn: Callable[..., PyTree], inputs: tuple[Any, ...], *bound: PyTree) -> "Traced":
+    def of(cls, fn: Callable[..., PyTree], inputs: tuple[Any, ...], *bound: PyTree) -> Traced:
         """`fn(*inputs, *bound)` as a function of arrays like those in `inputs`."""
         leaves, structure = jax.tree.flatten((bound, inputs))
         arrays, statics = split(leaves)
@@ -80,7 +77,7 @@ class Traced(eqx.Module):
     @classmethod
     def with_rules(
         cls, fn: Callable[..., PyTree], inputs: tuple[Any, ...], *bound: PyTree
-    ) -> "Traced":
+    ) -> Traced:
         """`of`, for a function that will be differentiated, so that its custom rules matter."""
         traced = cls.of(fn, inputs, *bound)
         try:
@@ -88,7 +85,7 @@ class Traced(eqx.Module):
         except jax.errors.UnexpectedTracerError:
             # A rule closes over a traced value, so it cannot outlive the trace that made it.
             traced, rules = cls.of(lambda *values: _afresh(values, fn), inputs, *bound), None
-        except (OpaqueError, NotImplementedError, TypeError, ValueError):
+        except OpaqueError, NotImplementedError, TypeError, ValueError:
             rules = None
         known = rules is not None and traced.code.key is not None
         traced.code.key = (traced.code.key, rules) if known else None
@@ -106,9 +103,12 @@ class Traced(eqx.Module):
 
 def _form(aval: Any) -> jax.ShapeDtypeStruct:
     sharding = None if aval.sharding.mesh.empty else aval.sharding
-    varying = {name: getattr(aval, name) for name in _VARYING if hasattr(aval, name)}
     return jax.ShapeDtypeStruct(
-        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type, **varying
+        aval.shape,
+        aval.dtype,
+        sharding=sharding,
+        weak_type=aval.weak_type,
+        manual_axis_type=aval.manual_axis_type,
     )
 
 

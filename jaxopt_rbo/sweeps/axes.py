@@ -30,7 +30,7 @@ class Axis(NamedTuple):
         value = jax.tree.map(lambda leaf: leaf[index], self.values)
         return value.item() if isinstance(value, np.generic) else value
 
-    def listed(self) -> "Axis":
+    def listed(self) -> Axis:
         return Axis([self.at(index) for index in range(len(self.labels))], self.labels)
 
 

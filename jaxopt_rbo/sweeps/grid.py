@@ -62,7 +62,7 @@ def sweep(
         return _complete(grid, checkpoint, progress)
 
 
-def _complete(grid: "_Grid", checkpoint: str | os.PathLike[str] | None, progress: bool) -> Sweep:
+def _complete(grid: _Grid, checkpoint: str | os.PathLike[str] | None, progress: bool) -> Sweep:
     store = Checkpoint(checkpoint, grid.description()) if checkpoint else None
     if store is not None:
         grid.resume(store)

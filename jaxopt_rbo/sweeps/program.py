@@ -86,7 +86,7 @@ def trace(run: Callable[..., Any], fixed: dict[str, Any], stacked: dict[str, Axi
     outputs = []
 
     def lane(*arrays: Any) -> list[Any]:
-        settings = jax.tree.unflatten(structure, map(_like, forms, arrays))
+        settings = jax.tree.unflatten(structure, map(_like, forms, arrays, strict=True))
         result = run(**fixed, **dict(zip(stacked, settings, strict=True)))
         result = jax.tree.map(lambda a: jax.numpy.asarray(a) if eqx.is_array_like(a) else a, result)
         outputs.append(jax.tree.map(_form, result))

@@ -53,7 +53,7 @@ class Sweep:
         sizes = ", ".join(f"{name}: {len(labels)}" for name, labels in self.labels.items())
         return f"Sweep({sizes}) with the columns {', '.join(self._scalars()) or '(none)'}"
 
-    def select(self, **labels: Any) -> "Sweep":
+    def select(self, **labels: Any) -> Sweep:
         """The part with these values, or labels, and without their axes."""
         if unknown := labels.keys() - self._axes.keys():
             raise ValueError(

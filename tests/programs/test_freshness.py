@@ -149,6 +149,7 @@ def add_target(total, _):
 PARTIAL = functools.partial(add_target)
 CHECKPOINTED = jax.checkpoint(lambda x: gap(x, SETTINGS["target"]))
 SCHEDULED = optax.sgd(lambda step: SETTINGS["target"] / 2)
+FROZEN = frozendict(rate=lambda: SETTINGS["target"] / 2)
 WIDE = np.zeros(5000)
 READERS = {
     "scan": lambda: minimiser(lambda x: gap(x, jax.lax.scan(add_target, 0.0, length=1)[0])),
@@ -160,6 +161,7 @@ READERS = {
     ),
     "checkpoint": lambda: minimiser(CHECKPOINTED),
     "schedule": lambda: one_step(solver=SCHEDULED),
+    "frozendict": lambda: one_step(solver=optax.sgd(lambda step: FROZEN["rate"]())),
     "schedule with data": lambda: one_step(
         solver=optax.sgd(lambda step: jnp.asarray(WIDE + SETTINGS["target"])[step] / 2)
     ),

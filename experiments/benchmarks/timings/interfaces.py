@@ -108,7 +108,7 @@ class Program:
         if self.interface != "vmap":
             return self.problem.error(x, self.lanes[0])
         lanes = (jax.tree.map(lambda a, k=k: a[k], x) for k in range(LANES))
-        return float(np.max(list(map(self.problem.error, lanes, self.lanes))))
+        return float(np.max(list(map(self.problem.error, lanes, self.lanes, strict=True))))
 
     def _least_steps(self, accuracy: float, patience: float) -> tuple[int, float]:
         """To within about 6%; or 0, and the seconds of the run at which patience ran out."""

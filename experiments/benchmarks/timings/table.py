@@ -97,7 +97,7 @@ class _Size:
             compiled = program(index, "jit" if interface == "call" else interface)
             try:
                 return compiled.time(accuracy, patience)
-            except (ValueError, jax.errors.JaxRuntimeError):  # Lineax raises if a solve fails.
+            except ValueError, jax.errors.JaxRuntimeError:  # Lineax raises if a solve fails.
                 return Timing(0.0, compiled.compiling, 0, math.nan)
 
         for interface in interfaces:

@@ -32,7 +32,7 @@ class Arrow(Factor):
     """The diagonal; zero at the head and the tail."""
 
     @classmethod
-    def of(cls, size: int, head: ArrayLike, tail: ArrayLike, dtype: DTypeLike) -> "Arrow":
+    def of(cls, size: int, head: ArrayLike, tail: ArrayLike, dtype: DTypeLike) -> Arrow:
         """The identity."""
         head, tail = jnp.asarray(head, jnp.int32), jnp.asarray(tail, jnp.int32)
         rows, columns = (jax.nn.one_hot(index, size, dtype=dtype) for index in (head, tail))

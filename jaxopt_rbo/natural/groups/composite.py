@@ -24,7 +24,7 @@ class Composite(Factor):
         """A function of one matrix, as a function of one of `parts`."""
 
     def _each(self, fn: Callable[..., Factor], *others: Self) -> Self:
-        parts = map(self._lift(fn), self.parts, *(other.parts for other in others))
+        parts = map(self._lift(fn), self.parts, *(other.parts for other in others), strict=True)
         return dataclasses.replace(self, parts=tuple(parts))
 
     def identity(self) -> Self:
@@ -69,7 +69,7 @@ class Blocks(Composite):
         return [piece.reshape(*v.shape[:-1], *shape) for piece, shape in pairs]
 
     def _blockwise(self, fn: Callable[[Factor, Array], Array], v: Array) -> Array:
-        pieces = map(jax.vmap(fn, (0, -2), -2), self.parts, self._split(v))
+        pieces = map(jax.vmap(fn, (0, -2), -2), self.parts, self._split(v), strict=True)
         return jnp.concatenate([jax.lax.collapse(piece, v.ndim - 1) for piece in pieces], -1)
 
     def apply(self, v: Array) -> Array:
@@ -84,9 +84,9 @@ class Blocks(Composite):
     def variances(self) -> Array:
         return jnp.concatenate([part.variances().ravel() for part in self.parts])
 
-    def outer(self, u: Array, v: Array) -> "Blocks":
+    def outer(self, u: Array, v: Array) -> Blocks:
         outer = jax.vmap(lambda block, u, v: block.outer(u, v), (0, 1, 1))
-        return Blocks(tuple(map(outer, self.parts, self._split(u), self._split(v))))
+        return Blocks(tuple(map(outer, self.parts, self._split(u), self._split(v), strict=True)))
 
     def products(self, probes: int) -> int:
         return min(max(probes, *(size for _, size in self._shapes)), self.size)
@@ -134,10 +134,10 @@ class Tensor(Composite):
     def scaled(self, scalar: ArrayLike) -> Self:
         return self._each(lambda part: part.scaled(jnp.sqrt(scalar)))
 
-    def outer(self, u: Array, v: Array) -> "Tensor":
+    def outer(self, u: Array, v: Array) -> Tensor:
         return self.outer_of_matrices(self._as_matrix(u), self._as_matrix(v))
 
-    def outer_of_matrices(self, a: Array, b: Array) -> "Tensor":
+    def outer_of_matrices(self, a: Array, b: Array) -> Tensor:
         def averaged(part: Factor, a: Array, b: Array) -> Factor:
             total = part.outer(a.reshape(-1, part.size), b.reshape(-1, part.size))
             return total * (part.size / self.size)

@@ -21,7 +21,7 @@ class Series(Factor):
     def _signal(self, spectrum: Array) -> Array:
         return jnp.fft.irfft(spectrum)[..., : self.size]
 
-    def identity(self) -> "Series":
+    def identity(self) -> Series:
         return Series(jnp.zeros_like(self.first_row).at[0].set(1))
 
     def apply(self, v: Array) -> Array:
@@ -30,12 +30,12 @@ class Series(Factor):
     def apply_transposed(self, v: Array) -> Array:
         return self._signal(self._spectrum(beside(self.first_row, v)) * self._spectrum(v))
 
-    def compose(self, other: "Series") -> "Series":
+    def compose(self, other: Series) -> Series:
         # The transform's rounding is relative to the largest entry, and could zero the diagonal.
         diagonal = self.first_row[0] * other.first_row[0]
         return Series(other.apply_transposed(self.first_row).at[0].set(diagonal))
 
-    def inverse(self) -> "Series":
+    def inverse(self) -> Series:
         def refine(k: Array, guess: Series) -> Series:
             """Newton's step doubles the entries that are right; the others could overflow."""
             better = guess * 2 - guess.compose(self.compose(guess))
@@ -50,7 +50,7 @@ class Series(Factor):
     def variances(self) -> Array:
         return jnp.cumsum(self.first_row**2)
 
-    def outer(self, u: Array, v: Array) -> "Series":
+    def outer(self, u: Array, v: Array) -> Series:
         cross = jnp.sum(self._spectrum(u).conj() * self._spectrum(v), 0)
         lengths = jnp.arange(self.size, 0, -1, dtype=self.dtype).at[0].multiply(2)
         return Series(self._signal(cross.real) / lengths)
