@@ -114,9 +114,8 @@ def statement_of(
 
         def call(*values: Any) -> Any:
             *inputs, constants, args = values
-            return fn(
-                *map(eqx.combine, inputs[:count], constants, strict=True), *inputs[count:], *args
-            )
+            whole = map(eqx.combine, inputs[:count], constants[:count], strict=True)
+            return fn(*whole, *inputs[count:], *args)
 
         return Traced.with_rules(call, inputs, constants, args)
 
