@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
-EXPERIMENTS := matrix_similarity method_comparison oracle_complexity spdnet_robustness \
+APPLICATIONS := example_weights weight_decay distillation image_prior text_adaptation
+EXPERIMENTS := $(APPLICATIONS:%=applications.%) \
+	matrix_similarity method_comparison oracle_complexity spdnet_robustness \
 	hyper_representation robust_estimation domain_adaptation meta_learning low_rank_adaptation \
 	hyper_cleaning natural_optimisation natural_search natural_inference networks singular_fisher \
 	homotopy_toys rugged_search global_geometry classifier_robustness

@@ -41,6 +41,7 @@ nav:
   - The four jobs:
       - minimize.md
       - bilevel.md
+      - networks.md
       - search.md
       - inference.md
   - In use:
@@ -64,5 +65,6 @@ nav:
   - Measurements:
       - timings.md
       - benchmarks.md
+      - applications.md
       - experiments.md
   - api.md

@@ -2,13 +2,16 @@
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+Scores = Mapping[str, Sequence[Any]]
 Table = tuple[str, list[list[str]]]
 
 PRINTED: list[Table] = []
@@ -31,6 +34,17 @@ def options_for(
     parser = parser_for(description, f"{name}.png")
     parser.add_argument("--seed", type=int, default=0, help="draws the data and the start")
     return parser.parse_args(argv)
+
+
+def seeds_for(description: str | None, name: str, argv: Sequence[str] | None) -> argparse.Namespace:
+    """The options of an application that has only a number of seeds and a figure."""
+    return seeded_parser(description, name).parse_args(argv)
+
+
+def seeded_parser(description: str | None, name: str) -> argparse.ArgumentParser:
+    parser = parser_for(description, f"{name}.png")
+    parser.add_argument("--seeds", type=count, default=3, help="each draws the data and the start")
+    return parser
 
 
 def count(text: str) -> int:
@@ -61,6 +75,31 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
     print(f"\n{title}")
     for row in cells:
         print("  " + "  ".join(c.ljust(w) for c, w in zip(row, widths, strict=True)).rstrip())
+
+
+def print_scores(title: str, scores: Scores) -> dict[str, float]:
+    """Print each method's score for each seed, and return the means."""
+    means = {name: float(np.mean(np.array(values))) for name, values in scores.items()}
+    rows = [
+        [name, f"{means[name]:.3f}", " ".join(f"{value:.3f}" for value in values)]
+        for name, values in scores.items()
+    ]
+    print_table(title, ["method", "mean", "by seed"], rows)
+    return means
+
+
+def dots(panel: Axes, scores: Scores, label: str) -> None:
+    """A row for each method, with a dot for each seed and a mark at their mean."""
+    for row, values in enumerate(map(np.array, scores.values())):
+        panel.plot(values, np.full(len(values), row), "o", color="C0", alpha=0.5)
+        panel.plot(values.mean(), row, "|", color="black", markersize=18)
+    panel.set_yticks(range(len(scores)), list(scores))
+    panel.set(xlabel=label, ylim=(len(scores) - 0.5, -0.5))
+
+
+def picture(panel: Axes, image: np.ndarray) -> None:
+    panel.imshow(image, cmap="gray", interpolation="nearest")
+    panel.set_axis_off()
 
 
 def panels(columns: int, rows: int = 1) -> tuple[Figure, list[Axes]]:

@@ -2,7 +2,13 @@
 
 from jaxopt_rbo import core, homotopy, linalg, natural, nn, parts, plot
 from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve
-from jaxopt_rbo.bilevel.assembly import adaptive_soba, double_loop, hypergradient_link
+from jaxopt_rbo.bilevel.assembly import (
+    adaptive_soba,
+    damped_soba,
+    double_loop,
+    hypergradient_link,
+    unrolling,
+)
 from jaxopt_rbo.bilevel.fixed_step_presets import rf2sa, rhgd, riebo, riesbo, rshgd
 from jaxopt_rbo.bilevel.link import LinkState
 from jaxopt_rbo.bilevel.presets import adarhd, adarhd_s, d_tfbo, implicit_lbfgs, s_tfbo
@@ -106,6 +112,7 @@ __all__ = [
     "conjugate_gradient",
     "core",
     "d_tfbo",
+    "damped_soba",
     "dog",
     "double_loop",
     "gradient_descent",
@@ -140,6 +147,7 @@ __all__ = [
     "structured_newton",
     "sweep",
     "trust_region",
+    "unrolling",
     "xnes",
     "zo_slgh",
 ]

@@ -10,7 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.bilevel.assembly import adaptive_soba
+from jaxopt_rbo.bilevel.assembly import damped_soba, unrolling
+from jaxopt_rbo.bilevel.fallback import FALLS_BACK, damped_program
+from jaxopt_rbo.bilevel.lower_start import as_lower_start, as_model_state, refuse_statistics
 from jaxopt_rbo.bilevel.minimax import minimax_program
 from jaxopt_rbo.bilevel.newton import MAX_PASSES
 from jaxopt_rbo.bilevel.presets import implicit_lbfgs
@@ -38,7 +40,14 @@ from jaxopt_rbo.loop.inputs import (
     require_start,
 )
 from jaxopt_rbo.loop.solution import Solution
-from jaxopt_rbo.loop.statement import Goal, Start, run_program, with_constants
+from jaxopt_rbo.loop.statement import (
+    Goal,
+    Start,
+    run_program,
+    run_statement,
+    statement_of,
+    with_constants,
+)
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import as_point
 from jaxopt_rbo.natural.inference import Settings, run_inference
@@ -133,6 +142,7 @@ def solve(
     max_steps: int | None = None,
     key: Array | None = None,
     batches: PyTree = None,
+    model_state: PyTree = None,
     has_aux: bool = False,
     history: bool = False,
     progress: bool = False,
@@ -146,17 +156,21 @@ def solve(
     Args:
         problem: the two objectives and their manifolds.
         x0: the upper start, any pytree.
-        y0: the lower start. It need not solve the lower problem.
+        y0: the lower start. It need not solve the lower problem. A function `key -> y` draws a
+            fresh start for each outer step, which is then differentiated through a short training.
         args: passed on to both objectives.
         solver: such as `rbo.adarhd(...)` or `rbo.double_loop(...)`. The default is
-            `rbo.implicit_lbfgs()`, or with batches `rbo.adaptive_soba()`.
+            `rbo.implicit_lbfgs()`, which goes on damped where the lower Hessian fails it; with
+            batches or a `model_state`, `rbo.damped_soba()`; with fresh starts, `rbo.unrolling()`.
         tol: the bound on the hypergradient's norm, not its square. Without it, a run has
             converged where the hypergradient's changes show a minimum, in any units.
-        max_steps: the cap on outer steps: 2,000 for `implicit_lbfgs`, 10,000 for the others.
-        key: seeds the draws of batches, and the random Neumann estimator.
+        max_steps: the cap on outer steps: 2,000 for `implicit_lbfgs` and `unrolling`, else 10,000.
+        key: seeds the draws of batches and of starts, and the random Neumann estimator.
         batches: arrays whose first axis runs over batches, or a function `key -> batch`; or
             `rbo.LevelBatches(upper, lower)` with one of those for each level. The objectives are
             then the means of `fn(x, y, batch, *args)`.
+        model_state: arrays that the lower model updates itself, such as BatchNorm's statistics.
+            Both objectives then take it after y, and `lower` returns `(value, next state)`.
         has_aux: whether `upper` returns a pair `(value, aux)`.
         history: whether to record every step in `sol.history`.
         progress: whether to show a bar.
@@ -165,16 +179,29 @@ def solve(
         ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
     """
     check_problem(problem)
-    sources = as_level_batches(batches, key)
+    x0, (y0, fresh) = as_point(x0, "x0"), as_lower_start(y0, key)
+    sources, model_state = as_level_batches(batches, key), as_model_state(model_state)
+    is_exact = sources is None and fresh is None and model_state is None
+    falls_back = solver is None and is_exact
     if solver is None:
-        solver = _DEFAULT_BILEVEL_SOLVER if sources is None else adaptive_soba()
+        solver = _DEFAULT_BILEVEL_SOLVER if is_exact else unrolling() if fresh else damped_soba()
     method = _method_of(solver)
-    x0, y0 = as_point(x0, "x0"), as_point(y0, "y0")
+    if fresh and not method.takes_fresh_starts:
+        raise TypeError("A y0 that is a function needs rbo.unrolling() or another double loop.")
+    if model_state is not None and not method.takes_model_state:
+        raise TypeError("model_state needs rbo.damped_soba(), and a y0 that is no function.")
     max_steps = method.default_max_steps if max_steps is None else max_steps
     limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
-    goals, starts = problem.goals(has_aux, sources), problem.starts(x0, y0, "x0", "y0")
-    settings = key, method, limits, has_aux, rows
-    return _of_pair(run_program(solve_program, goals, starts, as_args(args), *settings), starts)
+    goals, starts = problem.goals(has_aux, sources, model_state), problem.starts(x0, y0, "x0", "y0")
+    statement, method = statement_of(goals, starts, as_args(args), method)
+    if not is_exact:
+        refuse_statistics(x0, y0, statement.objectives)
+    solution = run_statement(solve_program, statement, key, fresh, method, limits, has_aux, rows)
+    # The second program is compiled only if it is needed, or if a trace hides whether it is.
+    status = solution.status_code
+    if falls_back and (isinstance(status, jax.core.Tracer) or int(status) in FALLS_BACK):
+        solution = run_statement(damped_program, statement, solution, limits, rows)
+    return _of_pair(solution, starts)
 
 
 def minimax(

@@ -20,7 +20,8 @@ from experiments.benchmarks import figures
 
 def run(command: str, seeds: int) -> None:
     name, *options = command.split()
-    if importlib.util.find_spec(benchmark := f"experiments.benchmarks.{name}"):
+    benchmark = f"experiments.benchmarks.{name}"
+    if "." not in name and importlib.util.find_spec(benchmark):
         importlib.import_module(benchmark).main(seeds)
     else:
         sys.argv[1:] = options

@@ -27,6 +27,8 @@ def timings() -> None:
         for job in jobs.JOBS.items()
         for row in table.measure(*job, {(True, "float32"): ("jit",)})
     )
+    # Our objectives get exact products, so those of the peers must too.
+    jax.config.update("jax_default_matmul_precision", "highest")
     for count, row in enumerate(rows):
         if not count:
             print(*row.record(), sep="\t")

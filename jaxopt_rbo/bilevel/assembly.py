@@ -13,6 +13,8 @@ from jaxopt_rbo.bilevel.link import Link
 from jaxopt_rbo.bilevel.lower_solvers import LowerSolver
 from jaxopt_rbo.bilevel.problem import Bilevel, check_problem
 from jaxopt_rbo.bilevel.single_loop import CurvatureSingleLoop
+from jaxopt_rbo.bilevel.tracking import DampedSingleLoop
+from jaxopt_rbo.bilevel.unrolling import FreshTraining, short_training
 from jaxopt_rbo.descent.bridge import bare_rule
 from jaxopt_rbo.descent.presets import lbfgs
 from jaxopt_rbo.descent.relative_step import RELATIVE_ADAM
@@ -48,10 +50,56 @@ def double_loop(
     return as_transformation(DoubleLoop(inner, _outer(outer), exponential=inner.exponential))
 
 
+def damped_soba(
+    lower: optax.GradientTransformation | None = None,
+    outer: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The default of `rbo.solve` with batches, for networks and for convex problems alike.
+
+    It moves x, y and v together on one batch a level, along the directions of SOBA (Dagreou, Ablin,
+    Vaiter and Moreau, 2022). The rest is ours. Hessian products give each entry of y a step size P.
+    Where they show negative curvature, v leaks, `v <- 0.98 v + P (grad_y f - H v)`, and x waits for
+    y to train. The run ends once x has settled. The y that it reports is a running mean.
+
+    Args:
+        lower: the optax optimiser that you train y with. By default, momentum steps scaled by P.
+        outer: the rule for x, as in `double_loop`.
+    """
+    rules = {"lower": lower, "outer": outer}
+    bare: dict[str, Any] = {k: None if tx is None else bare_rule(tx, k) for k, tx in rules.items()}
+    return as_transformation(DampedSingleLoop(**bare))
+
+
+def unrolling(
+    lower: optax.GradientTransformation | None = None,
+    outer: optax.GradientTransformation | None = None,
+    *,
+    steps: int = 50,
+    last: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The default of `rbo.solve` when `y0` is a function of a key: differentiate a short training.
+
+    Each outer step trains y from a fresh start, and takes the gradient of the upper objective
+    through that training (Maclaurin, Duvenaud and Adams, 2015). So x suits every start, and not
+    the one network that it has seen. An array as `y0` is the start of every training.
+
+    Args:
+        lower: the optax optimiser for y. By default a smooth Adam, whose steps add up to a few
+            times the typical entry of y.
+        outer: the rule for x, as in `double_loop`.
+        steps: the length of each training.
+        last: differentiate only so many steps, at the end (Shaban, Cheng, Hatch and Boots, 2019).
+    """
+    estimator = parts.unrolled(steps, last)
+    rule = short_training(steps) if lower is None else bare_rule(lower, "lower")
+    inner = Inner(parts.descent(rule), estimator, False, warm_start=False, one_batch=False)
+    return as_transformation(FreshTraining(inner, _outer(outer), is_paced=outer is None))
+
+
 def adaptive_soba(
     outer: optax.GradientTransformation | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The default of `rbo.solve` with batches: one loop, one batch a level, and nothing to tune.
+    """One loop, one batch a level and one step size for all of y, for convex lower problems.
 
     It follows the three directions of SOBA (Dagreou, Ablin, Vaiter and Moreau, 2022). The step
     sizes are ours: y and v take momentum steps scaled by the inverse of the batches' measured
@@ -102,7 +150,7 @@ def _inner(lower: Any, estimator: Any, move: Move, warm_start: bool) -> Inner:
         raise TypeError("The newton estimator moves y itself, so leave out lower.")
     if not isinstance(lower, LowerSolver):
         lower = parts.descent(lbfgs() if lower is None else lower)
-    return Inner(lower, estimator, move == "exp", warm_start)
+    return Inner(lower, estimator, move == "exp", warm_start, one_batch=not warm_start)
 
 
 def _outer(rule: optax.GradientTransformation | None) -> optax.GradientTransformation:

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.bilevel.descent_loop import Descended, Descent, has_risen
+from jaxopt_rbo.bilevel.descent_loop import Descended
 from jaxopt_rbo.bilevel.estimator import Estimator, Visit
 from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, Work
 from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, LowerWalk
@@ -18,8 +16,6 @@ from jaxopt_rbo.bilevel.newton import CAREFUL, Accuracy, Newton
 from jaxopt_rbo.bilevel.oracles import FirstOrder, Slice
 from jaxopt_rbo.bilevel.step_context import CROSS, StepContext
 from jaxopt_rbo.descent.autodiff import Function
-from jaxopt_rbo.linalg.branching import scan
-from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -32,46 +28,11 @@ class Zero(Estimator):
         def conclude(y: Chart, last: FirstOrder, end: Descended) -> Visit:
             problem = context.draw(CROSS)
             upper = problem.upper(y)
-            found = _found(blank, y, upper.value, upper.aux, problem.x_gradient(upper), end)
+            found = found_after(blank, y, upper.value, upper.aux, problem.x_gradient(upper), end)
             return found._replace(counts=found.counts.plus(upper_gradients=1))
 
         walk = LowerWalk(context, Slice.lower_gradient)
         return lower.run(context, walk, blank.estimate.y, conclude, blank)
-
-
-class Unrolled(Estimator):
-    """Reverse mode through a fixed number of steps of the lower rule, from a constant start."""
-
-    steps: int = eqx.field(static=True)
-
-    def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
-        if not isinstance(lower, Descent):
-            raise TypeError("The unrolled estimator needs a lower step rule, such as optax.sgd.")
-        start = blank.estimate.y
-
-        def outcome(x: Leaves) -> tuple[Array, tuple[Chart, PyTree, Array, Array]]:
-            moved = context.moved_to(context.x.moved_to(x))
-            walk = LowerWalk(moved, Slice.lower_gradient)
-
-            def step(carry: tuple[Chart, optax.OptState], index: Array) -> tuple[PyTree, PyTree]:
-                y, state = carry
-                here = walk.evaluate(y, index)
-                update, state = walk.ask(lower.rule, state, y, here)
-                return (walk.move(y, update), state), (here.value, norm(here.gradient))
-
-            first = start, walk.start_rule(lower.rule, start)
-            (y, _), (values, norms) = scan(step, first, jnp.arange(self.steps))
-            value, aux = moved.draw(CROSS).function(0)(y.point)
-            return value, (y, aux, values, norms)
-
-        differentiate = jax.value_and_grad(outcome, has_aux=True)
-        (value, (y, aux, values, norms)), euclidean = differentiate(context.x.point)
-        rose = has_risen(values[0], norms[0], values[-1], norms[-1], context.is_noisy)
-        end = Descended(norms[-1], jnp.int32(self.steps), jnp.bool_(False), rose, self.steps)
-        found = _found(blank, y, value, aux, context.x.gradient(euclidean), end)
-        return found._replace(
-            counts=found.counts.plus(upper_gradients=1, cross_products=self.steps)
-        )
 
 
 class _Penalised(NamedTuple):
@@ -123,7 +84,7 @@ class Penalty(Estimator):
         def conclude(y: Chart, last: _Penalised, end: Descended) -> Visit:
             f = last.upper
             value, aux = (last.value, blank.estimate.aux) if f is None else (f.value, f.aux)
-            return _found(blank, y, value, aux, last.x_gradient(), end)
+            return found_after(blank, y, value, aux, last.x_gradient(), end)
 
         start, packing = blank.estimate.y, context.oracles.y_layout.packing
         at_z = lower.run(context, LowerWalk(context, plain), start, conclude, blank)
@@ -165,7 +126,7 @@ class NewtonCG(Estimator):
         return Visit(estimate, work.preconditioner, work.counts, estimate.ok)
 
 
-def _found(
+def found_after(
     blank: Visit, y: Chart, value: Array, aux: PyTree, gradient: Array, end: Descended
 ) -> Visit:
     value = jnp.where(jnp.isfinite(end.grad_norm), value, jnp.nan)

@@ -30,6 +30,10 @@ class DoubleLoop(OuterLoop):
         return self.inner.warm_start
 
     @property
+    def takes_fresh_starts(self) -> bool:
+        return True
+
+    @property
     def is_stochastic(self) -> bool:
         return getattr(self.inner.estimator, "random", False)
 

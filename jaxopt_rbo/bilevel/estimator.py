@@ -70,6 +70,8 @@ class Inner(eqx.Module):
     estimator: Estimator
     exponential: bool = eqx.field(static=True)
     warm_start: bool = eqx.field(static=True)
+    one_batch: bool = eqx.field(static=True, default=False)
+    """Whether both levels keep one batch for a whole outer step."""
 
     def empty_memory(self, y: Leaves, v: Array) -> InnerMemory:
         cold_start = None if self.warm_start else [jnp.copy(leaf) for leaf in y]
@@ -80,12 +82,11 @@ class Inner(eqx.Module):
         self, oracles: Oracles, x: Chart, y: Chart, memory: InnerMemory, step: Array, enabled: Array
     ) -> Visit:
         accuracy = memory.slack * memory.previous_norm
-        context = StepContext(
-            oracles, x, step, accuracy, enabled, self.exponential, not self.warm_start
-        )
+        context = StepContext(oracles, x, step, accuracy, enabled, self.exponential, self.one_batch)
         start = Estimate.blank(oracles, x.point, y.point, memory.v)._replace(y=y)
-        if memory.cold_start is not None:
-            start = start._replace(y=y.moved_to(oracles.y_layout.pack(memory.cold_start)))
+        cold_start = memory.cold_start if oracles.fresh is None else oracles.fresh.at(step)
+        if cold_start is not None:
+            start = start._replace(y=y.moved_to(oracles.y_layout.pack(cold_start)))
         blank = Visit(start, memory.estimator, Counts.zero(), jnp.bool_(False))
         found = self.estimator.visit(context, self.lower, blank).explained()
 

@@ -25,6 +25,27 @@ _DENSE_LIMIT = 1024
 _DIAGONAL_COST = 32
 
 
+class Shift(NamedTuple):
+    """A multiple of the diagonal, added to a singular Hessian so that CG can solve in it."""
+
+    is_on: Array
+    units: Array
+    """Those that equilibrate the Hessian, as of the last build."""
+
+    @classmethod
+    def off(cls, like: Array) -> Shift:
+        return cls(jnp.bool_(False), jnp.ones_like(like))
+
+    @property
+    def size(self) -> Array:
+        # Rounding must not move y far along a flat direction, nor the shift hide a weak one.
+        dtype = self.units.dtype
+        return jnp.where(self.is_on, float(jnp.finfo(dtype).eps) ** 0.6, 0).astype(dtype)
+
+    def apply(self, m: Array) -> Array:
+        return self.size * (m / self.units) / self.units
+
+
 class Preconditioner(NamedTuple):
     """The curvature model of the lower problem, kept while the Hessian drifts.
 
@@ -41,6 +62,8 @@ class Preconditioner(NamedTuple):
     fresh_condition: Array
     waste: Array | None = None
     """The CG steps since the last build that a fresh model would have saved."""
+    shift: Shift | None = None
+    """None only in an optax state."""
 
     @classmethod
     def identity(cls, size: int, dtype: DTypeLike) -> Preconditioner:
@@ -54,6 +77,7 @@ class Preconditioner(NamedTuple):
         shapes, dtype, cost = oracles.y_layout.packing.shapes, oracles.dtype, oracles.whole[1].cost
         model = Curvature.identity(shapes, dtype, _DENSE_LIMIT, cost)
         kept = saved or cls.identity(len(model.factor), dtype)
+        kept = kept.shiftable()
         if model.is_dense or cost.is_slight:
             return kept
         if model.leaves:
@@ -62,7 +86,17 @@ class Preconditioner(NamedTuple):
         return kept._replace(waste=jnp.zeros((), dtype))
 
     def saved(self) -> Preconditioner:
-        return self._replace(model=self.model._replace(leaves=()), waste=None)
+        return self._replace(model=self.model._replace(leaves=()), waste=None, shift=None)
+
+    def shiftable(self) -> Preconditioner:
+        off = Shift.off(jnp.ones(len(self.model.factor), self.condition.dtype))
+        return self._replace(shift=self.shift or off)
+
+    def switched(self, wanted: Array) -> Preconditioner:
+        """With the shift turned on if it was off, or off if on. The model must then be rebuilt."""
+        assert self.shift is not None
+        shift = self.shift._replace(is_on=self.shift.is_on ^ wanted)
+        return self._replace(shift=shift, due=None if self.due is None else self.due | wanted)
 
     def frozen(self) -> Preconditioner:
         """For solves beside the run. Each would compile a fit of its own, only to discard it."""
@@ -76,11 +110,15 @@ class Preconditioner(NamedTuple):
             return max(10, len(self.model.factor) // 8)
         return self.model.price(cost) if self.model.leaves else _DIAGONAL_COST
 
+    @property
+    def is_settled(self) -> Array:
+        """Whether another build would be of little help."""
+        return self.fresh if self.model.is_dense else self.model.built
+
     def max_steps(self, cost: Cost) -> Array:
         """A cap for CG that gives up early while a build could still help."""
-        settled = self.fresh if self.model.is_dense else self.model.built
         most = min(10 * len(self.model.factor) + 50, 20_000)
-        return jnp.where(settled, most, 2 * self.patience(cost))
+        return jnp.where(self.is_settled, most, 2 * self.patience(cost))
 
     def observe(self, result: CGResult, cost: Cost) -> Preconditioner:
         """Learn from a solve whether a rebuild is due."""
@@ -96,7 +134,9 @@ class Preconditioner(NamedTuple):
             slow = waste > self.patience(cost)
         stuck = (result.flag == CGFlag.UNFINISHED) | (result.flag == CGFlag.SINGULAR)
         due = None if self.due is None else self.due | (~self.fresh & (slow | stuck))
-        return Preconditioner(self.model, self.fresh, due, condition, fresh_condition, waste)
+        return self._replace(
+            due=due, condition=condition, fresh_condition=fresh_condition, waste=waste
+        )
 
 
 class Work(NamedTuple):
@@ -131,9 +171,14 @@ class HessianSolver(NamedTuple):
                 Hessian.of(self.hessian, self.y.project, self.y.dtype),
                 jnp.ones_like(old.condition),
             )
-            model, products = work.preconditioner.model.rebuilt(hessian)
+            shift = work.preconditioner.shift
+            assert shift is not None
+            model, units, products = work.preconditioner.model.rebuilt_with_shift(
+                hessian, shift.size
+            )
+            waste, shift = None if old.waste is None else 0 * one, shift._replace(units=units)
             return Work(
-                Preconditioner(model, yes, ~yes, one, one, None if old.waste is None else 0 * one),
+                Preconditioner(model, yes, ~yes, one, one, waste, shift),
                 work.counts.plus(hessian_products=products),
             )
 
@@ -155,9 +200,9 @@ class HessianSolver(NamedTuple):
         most: ArrayLike = UNCAPPED,
     ) -> tuple[CGResult, Work]:
         """Solve `H x = b`. A lane of a `vmap` that is not `enabled` holds up no other."""
-        cost = self.problem.cost
+        cost, shift = self.problem.cost, work.preconditioner.shift
         result = cg(
-            self.hessian,
+            self.hessian if shift is None else lambda m: self.hessian(m) + shift.apply(m),
             b,
             rtol=rtol,
             atol=atol,

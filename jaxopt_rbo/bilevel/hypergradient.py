@@ -90,7 +90,12 @@ class Hypergradient(Oracle):
         kept = state.cache.preconditioner
         cache = state.cache._replace(preconditioner=kept and kept.frozen())
         there, aside = self.solve(
-            state._replace(counts=Counts.zero(), cache=cache), x, accuracy, True, True
+            state._replace(counts=Counts.zero(), cache=cache),
+            x,
+            accuracy,
+            True,
+            True,
+            is_aside=True,
         )
         # After a long step the correction can be all error, and must not pass for a gain.
         return x, there._replace(value=jnp.maximum(there.value, there.inner.value)), aside.counts
@@ -102,12 +107,13 @@ class Hypergradient(Oracle):
         accuracy: Accuracy,
         is_new: Array | bool,
         enabled: Array | bool,
+        is_aside: bool = False,
     ) -> tuple[Evaluation, State]:
         """The evaluation at x, and the state with what the inner solves have spent and learned."""
         base, kept = state.here.inner, state.cache.preconditioner
         start = base._replace(gradient=jnp.where(is_new, jnp.nan, base.gradient))
         work = Work(kept or Preconditioner.identity(base.v.size, self.dtype), state.counts)
-        newton = Newton(Slice(self.oracles, x), accuracy, self.preconditioner)
+        newton = Newton(Slice(self.oracles, x), accuracy, self.preconditioner, is_aside)
         estimate, work = newton.run(start, work, enabled)
         cache = state.cache._replace(preconditioner=kept and work.preconditioner)
         return as_evaluation(estimate), state._replace(counts=work.counts, cache=cache)

@@ -14,10 +14,11 @@ from jaxtyping import PyTree
 from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
 from jaxopt_rbo.bilevel.hessian_solver import UNCAPPED, HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
+from jaxopt_rbo.bilevel.symmetry import probe_flat_directions
 from jaxopt_rbo.linalg.branching import cond, when, while_loop
 from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Plateau
 from jaxopt_rbo.linalg.dense import dot, norm
-from jaxopt_rbo.loop.status import Status, first_status, linear_status
+from jaxopt_rbo.loop.status import Status, first_status, is_any, linear_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -116,6 +117,8 @@ class _State(NamedTuple):
     strikes: Array
     """Accepted points in a row that set no record, which is how the limit of precision shows."""
     passes: Array
+    switched: Array
+    """The fault for which the shift was switched, or RUNNING."""
     done: Array
 
 
@@ -132,9 +135,15 @@ class Newton:
     """The inner problems at one x, solved as well as `accuracy` asks."""
 
     def __init__(
-        self, problem: Slice, accuracy: Accuracy, preconditioner: UserPreconditioner | None = None
+        self,
+        problem: Slice,
+        accuracy: Accuracy,
+        preconditioner: UserPreconditioner | None = None,
+        is_aside: bool = False,
     ) -> None:
         self.problem, self.accuracy, self.preconditioner = problem, accuracy, preconditioner
+        # The shift takes its units from our own model. A solve beside the run keeps it as it is.
+        self.may_shift = preconditioner is None and not is_aside
         self.precision = problem.oracles.precision
         self.loose = jnp.asarray(accuracy.level == LOOSE)
         self.certifying = jnp.asarray(accuracy.level == CERTIFY)
@@ -151,7 +160,7 @@ class Newton:
             estimate=start._replace(
                 error=zero + jnp.inf, certified=self.certifying, status=jnp.int32(Status.RUNNING)
             ),
-            work=work,
+            work=work._replace(preconditioner=work.preconditioner.shiftable()),
             forcing=self._tighten(jnp.array(_FIRST_FORCING, zero.dtype)[self.accuracy.level], work),
             leeway=zero + 1,
             best_value=zero + jnp.inf,
@@ -159,10 +168,18 @@ class Newton:
             start=start.y.extent(),
             strikes=jnp.int32(0),
             passes=jnp.int32(0),
+            switched=jnp.int32(Status.RUNNING),
             done=~jnp.asarray(enabled),
         )
         end = while_loop(lambda state: ~state.done, self._try, state)
-        return end.estimate, end.work
+        # If a second try fails too, the first fault stands, and so does the first shift.
+        failed = (end.switched != Status.RUNNING) & ~end.estimate.ok
+        estimate = end.estimate._replace(
+            status=jnp.where(failed, end.switched, end.estimate.status)
+        )
+        learned = end.work.preconditioner.switched(failed)
+        learned = learned._replace(shift=work.preconditioner.shift and learned.shift)
+        return estimate, end.work._replace(preconditioner=learned)
 
     def _try(self, state: _State) -> _State:
         """Evaluate the lower objective at the trial y; go on from there, or shorten the step."""
@@ -212,6 +229,16 @@ class Newton:
         remaining = step.direction * jnp.fmin(1, contraction * work.preconditioner.condition)
         units = work.preconditioner.model.units()
         short = precision.is_short(remaining, here.chart.extent(), state.start, units)
+        shift = work.preconditioner.shift
+        assert shift is not None
+        # Rounding pushes y along a flat direction for ever, so only what a step gains can tell.
+        size = jnp.maximum(
+            norm(here.chart.extent() / shift.units),
+            precision.step * norm(state.start / shift.units),
+        )
+        short = jnp.where(
+            shift.is_on, jnp.sqrt(jnp.abs(step.forecast)) <= precision.step / 10 * size, short
+        )
         still = (here.grad_norm == 0) | (step.is_exact & short)
         contracted = (step.fraction == 1) & ~step.escapes & (contraction <= _CONTRACTION)
         # An h known to be far above `tol` certifies nothing, so it can wait until y is solved.
@@ -230,19 +257,30 @@ class Newton:
         h = found.estimate
         wanted = self.accuracy.final | (h.bound <= self.accuracy.tol) | (norm(h.gradient) == 0)
         solved = near & (found.solve.flag == CGFlag.SOLVED)
-        probing = (jnp.asarray(self.accuracy.level) >= FINISH) & wanted & solved & (settled | last)
+        flat = shift.is_on & self.may_shift
+        is_second = state.switched != Status.RUNNING
+        due = ((jnp.asarray(self.accuracy.level) >= FINISH) & wanted) | (is_second & shift.is_on)
+        probing = due & solved & (settled | last)
 
         def probe(found: _Round) -> _Round:
             # At FINISH it can only explain a failure, which is worth a small share of the run.
             most = jnp.where(
                 self.certifying, UNCAPPED, 10 + found.work.counts.hessian_products // 16
             )
-            solve, work = solver.probe(found.work, probing, most)
+            solve, work = solver.probe(found.work, probing & ~flat, most)
             cut_short = (solve.products > most) & (solve.flag <= CGFlag.SINGULAR)
             flag = jnp.where(cut_short, jnp.int32(CGFlag.SOLVED), solve.flag)
             return found._replace(solve=solve._replace(flag=flag), work=work)
 
-        found = when(probing, probe, found)
+        def probe_shifted(found: _Round) -> _Round:
+            solve, work = probe_flat_directions(
+                solver, lower, found.solve, found.work, probing & flat
+            )
+            return found._replace(solve=solve, work=work)
+
+        found = when(probing & ~flat, probe, found)
+        if self.may_shift:
+            found = when(probing & flat, probe_shifted, found)
         # A cut of the residual bounds the error only together with the condition number.
         deep = self._is_rough(work) | (
             state.forcing <= 3 * self._tighten(state.forcing, found.work)
@@ -279,20 +317,32 @@ class Newton:
             (adrift & self.certifying, Status.PRECISION_LIMIT),
             otherwise=linear_status(flag),
         )
+        # A symmetry shows as one of these faults. With the shift on, they may be its own.
+        rounded = (flag == CGFlag.INDEFINITE) & step.escapes & (step.fraction == 0)
+        singular = (
+            (flag == CGFlag.SINGULAR) & work.preconditioner.is_settled & (still | (strikes > 0))
+        )
+        suspect = is_any(status, Status.SINGULAR_HESSIAN, Status.PRECISION_LIMIT) | (adrift & lost)
+        retries = (last & suspect) | ((rounded | singular) & ~shift.is_on)
+        retries &= ~is_second & ~unbounded & self.may_shift
+        fault = first_status((rounded, Status.SINGULAR_HESSIAN), otherwise=status)
+        planned = DampedStep.towards(here, lower.gradient, solve)
         return state._replace(
-            step=DampedStep.towards(here, lower.gradient, solve),
+            switched=jnp.where(retries, fault, state.switched),
+            step=planned._replace(fraction=jnp.where(retries, 0, planned.fraction)),
             estimate=found.estimate._replace(
+                v=jnp.where(retries, 0, found.estimate.v),
                 probed=probing,
                 status=status,
                 y_change=_recycled(estimate.y_change, solve, descending),
             ),
-            work=work,
+            work=work._replace(preconditioner=work.preconditioner.switched(retries)),
             forcing=forcing,
             leeway=leeway,
             best_value=jnp.minimum(here.value, state.best_value),
             best_norm=jnp.where(lowest | flattest, here.grad_norm, state.best_norm),
-            strikes=strikes,
-            done=done | unbounded | (flag == CGFlag.NON_FINITE),
+            strikes=jnp.where(retries, 0, strikes),
+            done=(done & ~retries) | unbounded | (flag == CGFlag.NON_FINITE),
         )
 
     def _measure(

@@ -31,22 +31,29 @@ class Oracles:
     Attributes:
         start: the packs of the given x and y.
         whole: the two objectives, or their means over stacked batches; empty if any are sampled.
-        sampled: the two objectives on the batch of a seed, their last input beside x; or None.
+        sampled: the two objectives on the batch of a seed; or None. Beside x, their inputs are the
+            arrays of the model's state and then the seed.
+        model_state: the first state of a model that has one.
+        fresh: where each outer step's start for y comes from, if it is drawn.
     """
 
-    def __init__(self, statement: Statement, key: Array | None = None) -> None:
+    def __init__(
+        self, statement: Statement, key: Array | None = None, fresh: Sampled | None = None
+    ) -> None:
         self.x_layout, self.y_layout = statement.layout(0), statement.layout(1)
         self.seed, batches = seed_of(key), statement.batches
+        self.model_state, self.fresh = statement.model_state, fresh
+        state, state_structure = jax.tree.flatten(self.model_state)
         x, y = statement.points
         self.start = x, y = self.x_layout.pack(x), self.y_layout.pack(y)
         self.dtype = jnp.result_type(*x, *y)
         dtypes = [leaf.dtype for leaf in x + y]
 
-        def call(level: int, x: Leaves, y: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
+        def call(level: int, x: Leaves, y: Leaves, *given: PyTree) -> tuple[Array, PyTree]:
             points = self.x_layout.rebuild(x), self.y_layout.rebuild(y)
-            value, aux = statement.objectives[level](*points, *batch)
+            value, aux = statement.objectives[level](*points, *given)
             dtypes.append(value.dtype)
-            return value.astype(self.dtype), averageable(aux) if batches else aux
+            return value.astype(self.dtype), averageable(aux) if batches and level == 0 else aux
 
         def on_all(level: int, x: Leaves, y: Leaves) -> tuple[Array, PyTree]:
             if batches is None:
@@ -55,17 +62,22 @@ class Oracles:
             return source.average(on_batch) if isinstance(source, Stacked) else on_batch(None)
 
         def on_one(level: int, inputs: Leaves, y: Leaves) -> tuple[Array, PyTree]:
-            *x, seed = inputs
-            source = batches[level] if batches else None
-            return call(level, x, y, None if source is None else source.draw(seed))
+            *arrays, seed = inputs
+            given = [jax.tree.unflatten(state_structure, arrays[len(x) :])] if state else []
+            if batches:
+                source = batches[level]
+                given.append(None if source is None else source.draw(seed))
+            return call(level, arrays[: len(x)], y, *given)
 
         def both(fn: Callable[..., Any], inputs: Leaves) -> tuple[Staged, ...]:
             staged = [stage(functools.partial(fn, level), inputs, y) for level in (0, 1)]
             return tuple(with_reverse_mode(part, inputs, y) for part in staged)
 
-        finite = not any(isinstance(source, Sampled) for source in batches or ())
+        finite = not state and not any(isinstance(source, Sampled) for source in batches or ())
         self.whole = both(on_all, x) if finite else ()
-        self.sampled = both(on_one, [*x, varied(jnp.uint32(0))]) if batches else None
+        self.sampled = (
+            both(on_one, [*x, *state, varied(jnp.uint32(0))]) if batches or state else None
+        )
         self.precision = Precision.of(min(dtypes, key=lambda dtype: dtype.itemsize))
 
     def x_chart(self, x: Leaves) -> Chart:
@@ -124,12 +136,17 @@ class Slice:
     """
 
     def __init__(
-        self, oracles: Oracles, x: Chart, seeds: tuple[Array, Array] | None = None
+        self,
+        oracles: Oracles,
+        x: Chart,
+        seeds: tuple[Array, Array] | None = None,
+        model_state: PyTree = None,
     ) -> None:
         self.oracles, self.x = oracles, x
         self._parts = oracles.sampled if seeds and oracles.sampled else oracles.whole
         self.cost = self._parts[1].cost
-        extras = [[varied(number)] for number in seeds] if seeds else [[], []]
+        state = jax.tree.leaves(model_state)
+        extras = [[*state, varied(number)] for number in seeds] if seeds else [[], []]
 
         def features(x: Leaves) -> tuple[PyTree, PyTree]:
             pairs = zip(self._parts, extras, strict=True)
@@ -170,6 +187,10 @@ class Slice:
         scale = jnp.ldexp(jnp.ones((), v.dtype), exponent)
         cross = jax.tree.map(lambda a: scale.astype(a.dtype) * a, lower.cross(-v / scale))
         return self._pull([upper.feature_gradient, cross])
+
+    def cross(self, lower: Lower, v: Array) -> Array:
+        """`J[v]`, the change of the lower gradient in x along v."""
+        return self._pull([jax.tree.map(jnp.zeros_like, self._features[0]), lower.cross(v)])
 
     def x_gradient(
         self, upper: FirstOrder | None = None, lower: FirstOrder | None = None, weight: Any = 1

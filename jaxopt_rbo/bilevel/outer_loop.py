@@ -51,11 +51,13 @@ class OuterLoop(BilevelSolver, StepRule):
         """The inner work at x, with the method's new memory; and the step to take from x."""
 
     def is_noisy(self, oracle: Hypergradient) -> bool:
-        return self.is_stochastic or oracle.oracles.sampled is not None
+        oracles = oracle.oracles
+        return self.is_stochastic or oracles.sampled is not None or oracles.fresh is not None
 
     def job(self, oracles: Oracles, tol: Array | None) -> Job:
         oracle = Hypergradient(oracles)
         noisy, whole = self.is_noisy(oracle), bool(oracles.whole) and self.shares_lower_problem
+        whole &= oracles.fresh is None
         return Job(self, oracle, Certificate(tol, noisy, possible=whole or not noisy))
 
     def init(self, oracle: Hypergradient, x: Chart) -> _OuterMemory:
@@ -96,7 +98,7 @@ class OuterLoop(BilevelSolver, StepRule):
         self, oracles: Oracles, saved: SolverState
     ) -> tuple[Leaves, Leaves, PyTree, Report]:
         job = self.job(oracles, jnp.zeros(()))
-        state = job.begin(1)
+        state = job.begin(self.default_max_steps)
         memory = state.memory._replace(method=saved.memory)
         state = state._replace(steps=saved.steps - 1, memory=memory)
         here, step, memory, counts, fault = self.plan(job.oracle, state, state.x)

@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxopt_rbo.bilevel.descent_loop import Descent
-from jaxopt_rbo.bilevel.direct_estimators import NewtonCG, Penalty, Unrolled, Zero
+from jaxopt_rbo.bilevel.direct_estimators import NewtonCG, Penalty, Zero
 from jaxopt_rbo.bilevel.estimator import Estimator
 from jaxopt_rbo.bilevel.linear_estimators import ConjugateGradient, Exact, GradientDescent, Neumann
 from jaxopt_rbo.bilevel.lower_solvers import ClosedForm, LowerSolver, Minimizing
+from jaxopt_rbo.bilevel.unrolling import Unrolled
 from jaxopt_rbo.descent.adapter import Resumable
 from jaxopt_rbo.descent.bridge import bare_rule
 from jaxopt_rbo.descent.flat_rule import module_of
@@ -106,13 +107,20 @@ def random_neumann(learning_rate: ArrayLike = 0.1, terms: int = 30) -> Estimator
     )
 
 
-def unrolled(steps: int = 20) -> Estimator:
+def unrolled(steps: int = 20, last: int | None = None) -> Estimator:
     """The gradient through this many steps of the lower solver's rule, which replace its own count.
 
     The starting y is held constant, which biases the estimate however good that start is. Memory
-    grows with `steps`.
+    grows with the root of the steps that are differentiated.
+
+    Args:
+        steps: the lower steps at each outer step.
+        last: differentiate only so many, at the end. By default all.
     """
-    return Unrolled(int(as_count(steps, "steps", least=1)))
+    steps = int(as_count(steps, "steps", least=1))
+    return Unrolled(
+        steps, steps if last is None else min(int(as_count(last, "last", least=1)), steps)
+    )
 
 
 def penalty(weight: ArrayLike | optax.Schedule = 10.0, *, ratio: ArrayLike = 1.0) -> Estimator:

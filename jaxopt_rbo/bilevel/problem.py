@@ -37,9 +37,14 @@ class Bilevel(eqx.Module):
         for name, fn in (("upper", self.upper), ("lower", self.lower)):
             check_function(fn, name, "rbo.Bilevel(upper, lower, x_manifold, y_manifold)")
 
-    def goals(self, has_aux: bool, batches: LevelBatches | None = None) -> list[Goal]:
-        upper, lower = batches or (None, None)
-        return [Goal(self.upper, "upper", has_aux, upper), Goal(self.lower, "lower", False, lower)]
+    def goals(
+        self, has_aux: bool, batches: LevelBatches | None = None, model_state: PyTree = None
+    ) -> list[Goal]:
+        (upper, lower), updates = batches or (None, None), model_state is not None
+        return [
+            Goal(self.upper, "upper", has_aux, upper, model_state=model_state),
+            Goal(self.lower, "lower", False, lower, model_state=model_state, updates_state=updates),
+        ]
 
     def starts(self, x: PyTree, y: PyTree, x_name: str, y_name: str) -> list[Start]:
         return [Start(x, self.x_manifold, x_name), Start(y, self.y_manifold, y_name)]

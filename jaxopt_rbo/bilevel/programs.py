@@ -12,40 +12,51 @@ from jaxopt_rbo.bilevel.oracles import Oracles, Slice
 from jaxopt_rbo.bilevel.solver import BilevelSolver
 from jaxopt_rbo.descent.implicit import run_frozen, without_derivatives
 from jaxopt_rbo.descent.solver import run, takes_any_order
+from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.linalg.dense import norm
+from jaxopt_rbo.loop.batches import Sampled
 from jaxopt_rbo.loop.driver import Limits
-from jaxopt_rbo.loop.solution import Counts, Solution
+from jaxopt_rbo.loop.solution import Counts, History, Solution
 from jaxopt_rbo.loop.statement import Statement
-from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.status import Status, first_status, is_any
+
+UNCLAIMED = (Status.MAX_STEPS, Status.SETTLED, Status.LOWER_LAGGING)
+"""The ends of a run that has met no fault, and has not converged."""
 
 
 def solve_program(
     statement: Statement,
     key: Array | None,
+    fresh: Sampled | None,
     method: BilevelSolver,
     limits: Limits,
     has_aux: bool,
     history_steps: int | None,
 ) -> Solution:
-    oracles = Oracles(statement.interleaved(takes_any_order(method)), key)
+    oracles = Oracles(statement.interleaved(takes_any_order(method)), key, fresh)
     oracles.require_gradient()
 
     def solve() -> Solution:
         job = method.job(oracles, limits.tol)
         end, history = run(*job, job.begin(limits.max_steps), history_steps, limits.bar)
-        estimate, spent = end.here.inner, end.status == Status.MAX_STEPS
-        checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
-        return Solution.of(end.report, end.x.point, history).replace(
-            y=estimate.y.point,
-            # The correction sharpens a checked value, but can ruin one whose inner solves failed.
-            value=jnp.where(estimate.ok & checked, estimate.corrected, estimate.value),
-            grad_norm=norm(estimate.gradient),
-            lower_grad_norm=estimate.lower_norm,
-            linear_residual=estimate.linear_norm,
-            aux=estimate.aux,
-        )
+        return solution_of(method, end, history)
 
     return with_implicit_derivatives(oracles, *run_frozen(solve, method.together), has_aux)
+
+
+def solution_of(method: BilevelSolver, end: State, history: History | None) -> Solution:
+    estimate, spent = end.here.inner, is_any(end.status, *UNCLAIMED)
+    checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
+    return Solution.of(end.report, end.x.point, history).replace(
+        y=estimate.y.point,
+        # The correction sharpens a checked value, but can ruin one whose inner solves failed.
+        value=jnp.where(estimate.ok & checked, estimate.corrected, estimate.value),
+        grad_norm=norm(estimate.gradient),
+        lower_grad_norm=estimate.lower_norm,
+        linear_residual=estimate.linear_norm,
+        aux=estimate.aux,
+        model_state=method.model_state(end),
+    )
 
 
 def hypergradient_program(statement: Statement, cap: Array) -> tuple[PyTree, Array]:

@@ -57,7 +57,7 @@ class ImplicitLBFGS(BilevelSolver):
 
     def job(self, oracles: Oracles, tol: Array | None) -> Job:
         if not oracles.whole:
-            raise TypeError("A line search cannot use sampled batches. Try rbo.adaptive_soba().")
+            raise TypeError("A line search cannot use sampled batches. Try rbo.damped_soba().")
         oracle = RefinedHypergradient(oracles, self.preconditioner)
         return Job(
             LineSearchMethod(ConfinedLBFGS(self.memory_size)), oracle, upper_termination(tol)

@@ -21,7 +21,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.layout import zero_coordinates
 
 
-def _directions(context: StepContext, y: Chart, v: Array) -> tuple[Visit, Lower, Array, Array]:
+def directions(context: StepContext, y: Chart, v: Array) -> tuple[Visit, Lower, Array, Array]:
     """The estimate at (x, y, v), the lower objective there, `H v` and the residual `H v - u`."""
     problem = context.draw(CROSS)
     upper, lower = problem.upper(y), problem.lower(y)
@@ -70,7 +70,7 @@ class AdaptiveSingleLoop(OuterLoop):
         enabled: Array,
     ) -> tuple[Visit, Array]:
         context = StepContext(oracles, x, step, jnp.zeros(()), enabled, self.exponential)
-        found, lower, _, residual = _directions(context, y, memory.v)
+        found, lower, _, residual = directions(context, y, memory.v)
         h = found.estimate
         sums = jnp.hypot(memory.sums, jnp.stack([norm(h.gradient), h.lower_norm, h.linear_norm]))
         a, b, c = jnp.hypot(sums, self.initial.astype(sums.dtype))
@@ -85,6 +85,15 @@ _PROBE_EVERY = 16
 _DELAY = 3000
 _WINDOW = 0.02
 """The share of the steps so far over which y is averaged."""
+
+
+def running_mean(
+    context: StepContext, mean: Chart, lead: Array, step: Array
+) -> tuple[Chart, Array]:
+    """The mean after it has taken in the point that `lead` leads to, and the way left to that."""
+    share = 1 / (1 + _WINDOW * step.astype(lead.dtype))
+    moved = context.move(mean, share * mean.project(lead))
+    return moved, moved.project((1 - share) * lead)
 
 
 class _Tracking(NamedTuple):
@@ -116,7 +125,7 @@ class CurvatureSingleLoop(OuterLoop):
     ) -> tuple[Visit, Array]:
         context = StepContext(oracles, x, step, jnp.zeros(()), enabled, False)
         mean, y = y, context.move(y, memory.lead)
-        found, lower, product, residual = _directions(context, y, y.project(memory.v))
+        found, lower, product, residual = directions(context, y, y.project(memory.v))
         h = found.estimate
 
         def probe(carry: tuple[Array, Counts]) -> tuple[Array, Counts]:
@@ -140,8 +149,7 @@ class CurvatureSingleLoop(OuterLoop):
             )
         )
         lead = memory.lead + dy / jnp.maximum(1, norm(dy) / jnp.maximum(norm(y.extent()), 1))
-        share = 1 / (1 + _WINDOW * step.astype(lead.dtype))
-        moved = context.move(mean, share * mean.project(lead))
+        moved, lead = running_mean(context, mean, lead, step)
         v = moved.project(memory.v + dv)
         pending, outer = step_in_chart(
             self.outer,
@@ -153,7 +161,7 @@ class CurvatureSingleLoop(OuterLoop):
             None,
             step,
         )
-        memory = _Tracking(v, (dy, dv), curvature, outer, moved.project((1 - share) * lead))
+        memory = _Tracking(v, (dy, dv), curvature, outer, lead)
         return Visit(
             h._replace(y=moved, v=v), memory, counts, found.lower_finished
         ).explained(), pending

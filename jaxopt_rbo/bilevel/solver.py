@@ -44,6 +44,7 @@ class BilevelSolver(eqx.Module):
 
     default_max_steps: ClassVar[int]
     together: ClassVar[Together] = Together.ALSO_IF_TINY
+    takes_model_state: ClassVar[bool] = False
 
     @abc.abstractmethod
     def empty_memory(self, x: PyTree, y: PyTree) -> PyTree:
@@ -58,6 +59,15 @@ class BilevelSolver(eqx.Module):
         self, oracles: Oracles, saved: SolverState
     ) -> tuple[Leaves, Leaves, PyTree, Report]:
         """One step of an optax loop: the new x, y and memory, and a report."""
+
+    @property
+    def takes_fresh_starts(self) -> bool:
+        """Whether each outer step can begin from a newly drawn y."""
+        return False
+
+    def model_state(self, state: State) -> PyTree:
+        """The last state of a model that has one."""
+        return None
 
     def optax_init(self, params: tuple[PyTree, PyTree]) -> SolverState:
         x, y = eqx.filter(_as_pair(params), eqx.is_inexact_array)

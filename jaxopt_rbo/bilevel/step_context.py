@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
 from jaxopt_rbo.linalg.dense import scramble
@@ -38,10 +39,11 @@ class StepContext:
         enabled: Array,
         exponential: bool,
         one_batch: bool = False,
+        model_state: PyTree = None,
     ) -> None:
         self.oracles, self.x, self.step = oracles, x, step
         self.accuracy, self.enabled, self.exponential = accuracy, enabled, exponential
-        self.one_batch = one_batch
+        self.one_batch, self.model_state = one_batch, model_state
         self.is_noisy = oracles.sampled is not None and not one_batch
         if not self.is_noisy:
             shared = draw_seed(step, LOWER_STEP)
@@ -52,7 +54,7 @@ class StepContext:
         if not self.is_noisy:
             return self._fixed
         number = draw_seed(self.step, purpose, index)
-        return Slice(self.oracles, self.x, (~number, number))
+        return Slice(self.oracles, self.x, (~number, number), self.model_state)
 
     def random_below(self, bound: Array) -> Array:
         bits = scramble(draw_seed(self.step, LENGTH) ^ self.oracles.seed)
@@ -60,7 +62,7 @@ class StepContext:
 
     def moved_to(self, x: Chart) -> StepContext:
         settings = self.step, self.accuracy, self.enabled, self.exponential, self.one_batch
-        return StepContext(self.oracles, x, *settings)
+        return StepContext(self.oracles, x, *settings, self.model_state)
 
     def move(self, y: Chart, m: Array) -> Chart:
         return y.moved_to(y.move(m, self.exponential))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
+from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.implicit import (
     Found,
     independent,
@@ -16,9 +17,11 @@ from jaxopt_rbo.descent.implicit import (
     run_frozen,
 )
 from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.descent.rules import DistanceOverGradients
+from jaxopt_rbo.descent.settling import Settling
 from jaxopt_rbo.descent.solver import Solver, begin, run, takes_any_order, unroll
 from jaxopt_rbo.descent.steering import Steered, repays
-from jaxopt_rbo.descent.step_rule import OnAllBatches
+from jaxopt_rbo.descent.step_rule import OnAllBatches, OptaxRule
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.descent.verdict import Verdict
 from jaxopt_rbo.loop.driver import Limits
@@ -58,6 +61,8 @@ def _minimize(
         rule = termination
     elif solver.takes_batches and statement.batches is not None:
         rule = OnAllBatches(limits.tol)
+        if _is_dog(solver) and unrolled_steps is None:
+            rule = Settling(rule, may_stop=limits.tol is None or objective.whole is None)
     elif limits.tol is None:
         rule = Verdict()
     else:
@@ -80,6 +85,12 @@ def _minimize(
     else:
         solution = solve()
     return solution.replace(x=objective.layout.rebuild(solution.x))
+
+
+def _is_dog(solver: Solver) -> bool:
+    """A rule of the user's may have a schedule, which its run must see to the end."""
+    rule = solver.rule if isinstance(solver, OptaxRule) else None
+    return isinstance(module_of(rule), DistanceOverGradients)
 
 
 def _with_implicit_derivatives(

@@ -77,7 +77,8 @@ def dog(initial_distance: ArrayLike = 1e-4) -> optax.GradientTransformationExtra
     """Distance over gradients (Ivgi, Hinder and Carmon, 2023): step `-G r / sqrt(sum |G|^2)`.
 
     r is the farthest that the run has been from its start: in the manifold's distance, or along
-    the chord where that has no formula. It returns the last iterate, not the paper's average.
+    the chord where that has no formula. On batches, `rbo.minimize` returns the mean of the later
+    points once they have settled; otherwise the last.
 
     Args:
         initial_distance: the first r, relative to 1 plus the size of the start. Any value well

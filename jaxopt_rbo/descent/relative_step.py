@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.flat_rule import CurvedPoint, located
@@ -33,32 +34,32 @@ def _update(updates: PyTree, state: _State, params: PyTree) -> tuple[PyTree, _St
     steps: list[Any] = []
     for unit, direction in zip(units, directions, strict=True):
         # Where all entries agree, x would outrun the inner variables that it relies on.
-        share = jnp.minimum(_SHARE, _LONGEST / _typical(direction))
+        share = jnp.minimum(_SHARE, _LONGEST / typical(direction))
         steps.append(
             -(fading.astype(unit.dtype) * share * unit).astype(direction.dtype) * direction
         )
     return jax.tree.unflatten(structure, steps), _State(state.steps + 1, units)
 
 
-def _typical(a: Array) -> Array:
+def typical(a: Array) -> Array:
     return norm(a) / max(a.size, 1) ** 0.5
 
 
 def _unit(point: Array | CurvedPoint) -> Array:
-    size = _typical(point.extent() if isinstance(point, CurvedPoint) else point)
+    size = typical(point.extent() if isinstance(point, CurvedPoint) else point)
     return jnp.where(size > 0, jnp.maximum(jnp.clip(size, 0.01, 1), size / 10), 1)
 
 
-_ADAM = optax.scale_by_adam(eps=1e-30)
+def relative_adam(b2: ArrayLike = 0.999) -> optax.GradientTransformation:
+    """Adam's direction, times a share of each leaf's largest typical entry yet, fading as 1/t."""
+    adam = optax.scale_by_adam(b2=b2, eps=1e-30)
+
+    def update(updates: PyTree, state: optax.OptState, params: PyTree) -> PyTree:
+        # Optax raises a float to an integer step count, which strict promotion would refuse.
+        with jax.numpy_dtype_promotion("standard"):
+            return adam.update(updates, state, params)
+
+    return optax.chain(adam._replace(update=update), optax.GradientTransformation(_init, _update))
 
 
-def _adam_update(updates: PyTree, state: optax.OptState, params: PyTree) -> PyTree:
-    # Optax raises a float to an integer step count, which strict promotion would refuse.
-    with jax.numpy_dtype_promotion("standard"):
-        return _ADAM.update(updates, state, params)
-
-
-RELATIVE_ADAM = optax.chain(
-    _ADAM._replace(update=_adam_update), optax.GradientTransformation(_init, _update)
-)
-"""Adam's direction, times a share of each leaf's largest typical entry so far, fading as 1/t."""
+RELATIVE_ADAM = relative_adam()

@@ -151,14 +151,26 @@ class Curvature(NamedTuple):
 
         A dense Hessian with negative curvature leaves the identity, so that CG meets that as it is.
         """
+        model, _, calls = self.rebuilt_with_shift(hessian, None)
+        return model, calls
+
+    def rebuilt_with_shift(
+        self, hessian: Hessian, shift: Array | None
+    ) -> tuple[Curvature, Array, PyTree]:
+        """The same for `H + shift / units^2`; and those units, which equilibrate H."""
         if self.is_dense:
             matrix, calls = hessian.matrix(len(self.factor), self.factor.dtype)
+            diagonal = jnp.abs(jnp.diagonal(matrix))
+            diagonal = jnp.where(diagonal > 0, diagonal, diagonal.mean())
+            units = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
+            matrix = matrix if shift is None else matrix + jnp.diag(shift * diagonal)
             model = Curvature(inverse_factor(matrix), self.built)
         else:
             model, _, calls = self.equilibrated(hessian)
+            units = jnp.where(jnp.isfinite(model.factor), model.factor, 1)
         usable = jnp.all(jnp.isfinite(model.factor))
         factor = jnp.where(usable, model.factor, self.factor)
-        return Curvature(factor, usable | (not self.is_dense), model.leaves), calls
+        return Curvature(factor, usable | (not self.is_dense), model.leaves), units, calls
 
     def equilibrated(
         self, hessian: Hessian, fits: Array | None = None

@@ -67,20 +67,21 @@ class Sampled(eqx.Module):
 
     sample: Callable[[Array], PyTree]
     key: Array
+    name: str = eqx.field(static=True, default="batches")
 
     def traced(self) -> Sampled:
         """These batches, with a trace in place of the user's function."""
-        check_signature(self.sample, "batches", ("key",), 0)
+        check_signature(self.sample, self.name, ("key",), 0)
         traced = Traced.of(self.sample, (self.key,))
         jaxpr: Any = traced.code.jaxpr
         if not any(var.aval.size for var in jaxpr.outvars):
-            raise ValueError("batches returns an empty batch. Draw at least one row.")
+            raise ValueError(f"{self.name} returns an empty batch. Draw at least one row.")
         read = [*jaxpr.outvars, *(var for equation in jaxpr.eqns for var in equation.invars)]
         if not any(var is jaxpr.invars[-1] for var in read):
             raise TypeError(
-                "batches ignores its key. It is traced, so it must draw with jax.random."
+                f"{self.name} ignores its key. It is traced, so it must draw with jax.random."
             )
-        return Sampled(traced, self.key)
+        return Sampled(traced, self.key, self.name)
 
     def example(self) -> PyTree:
         """The shapes and dtypes of a batch."""

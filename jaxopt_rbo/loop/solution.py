@@ -148,6 +148,7 @@ class Solution(eqx.Module):
         aux: the objective's second output, with `has_aux=True`.
         history: one row a step, with `history=True`.
         distribution: what `infer` has fitted.
+        model_state: the last one, if `solve` was given one.
     """
 
     x: PyTree
@@ -162,6 +163,7 @@ class Solution(eqx.Module):
     lower_grad_norm: Array | None = None
     linear_residual: Array | None = None
     distribution: Any = None
+    model_state: PyTree = None
 
     @classmethod
     def of(cls, report: Report, x: PyTree, history: History | None) -> Self:

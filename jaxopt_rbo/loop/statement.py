@@ -13,7 +13,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
@@ -29,7 +28,7 @@ from jaxopt_rbo.linalg.meshes import (
 )
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.inputs import check_function
-from jaxopt_rbo.loop.tracing import call_objective, check_signature, full_precision
+from jaxopt_rbo.loop.tracing import call_objective, call_stateful, check_signature, full_precision
 from jaxopt_rbo.manifolds.interleaving import Interleaving
 from jaxopt_rbo.manifolds.layout import Assigned, Layout, variables_of
 from jaxopt_rbo.programs.cache import call_compiled
@@ -53,6 +52,10 @@ class Goal(NamedTuple):
     batches: Batches | None = None
     takes_t: bool = False
     """Whether it is the closed form of a smoothing, which takes t after the point."""
+    model_state: PyTree = None
+    """Arrays that it takes after the points."""
+    updates_state: bool = False
+    """Whether it returns the next `model_state` as its second output."""
 
 
 class Helper(eqx.Module):
@@ -73,7 +76,7 @@ class Helper(eqx.Module):
 class Statement(eqx.Module):
     """A problem as a compiled program sees it."""
 
-    objectives: tuple[Callable[..., tuple[Array, PyTree]], ...]
+    objectives: tuple[Traced, ...]
     """Each takes the points and perhaps a batch, and gives a scalar and an aux."""
     batches: tuple[Batches | None, ...] | None
     """Those of each objective; None if none has any."""
@@ -82,6 +85,7 @@ class Statement(eqx.Module):
     manifolds: tuple[Assigned, ...]
     sharded_axes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     """For each variable of each point, the axis along which it is most likely to be sharded."""
+    model_state: PyTree = None
     is_interleaved: bool = eqx.field(static=True, default=False)
 
     def interleaved(self, wanted: bool = True) -> Statement:
@@ -101,8 +105,10 @@ def statement_of(
 ) -> tuple[Statement, PyTree]:
     """Check and trace a problem, and the helpers among the settings."""
     has_batches = any(goal.batches is not None for goal in goals)
+    state = goals[0].model_state
     for goal in goals:
-        leading = (*"xy"[: len(starts)], *["t"] * goal.takes_t, *["batch"] * has_batches)
+        given = ["t"] * goal.takes_t + ["state"] * (state is not None) + ["batch"] * has_batches
+        leading = (*"xy"[: len(starts)], *given)
         check_signature(goal.fn, goal.name, leading, len(args))
     layouts = [Layout.of(*start) for start in starts]
     constants = [layout.constants for layout in layouts]
@@ -121,7 +127,7 @@ def statement_of(
 
     def objective(goal: Goal, source: Batches | None) -> Traced:
         batch = [source and source.example()] * has_batches
-        inputs = (*points, *[t] * goal.takes_t, *batch)
+        inputs = (*points, *[t] * goal.takes_t, *[state] * (state is not None), *batch)
         return traced(functools.partial(_scalar, goal), inputs, len(points))
 
     def helper(node: Any) -> Any:
@@ -138,7 +144,9 @@ def statement_of(
         axes, wanted = None, varying_axes((points, settings))
         while axes != wanted:
             with varying_along(axes := wanted):
-                points, t, *sources = varied((points, t, *(goal.batches for goal in goals)))
+                points, t, state, *sources = varied(
+                    (points, t, state, *(goal.batches for goal in goals))
+                )
             batches = tuple(source and source.traced() for source in sources)
             objectives = tuple(map(objective, goals, batches, strict=True))
             wanted = frozenset().union(*(axes_of(f.code.jaxpr.outvars[0].aval) for f in objectives))
@@ -151,11 +159,15 @@ def statement_of(
         settings = jax.tree.map(helper, settings, is_leaf=lambda node: isinstance(node, Helper))
     manifolds = tuple(Assigned(layout.manifolds) for layout in layouts)
     sharded = tuple(tuple(map(sharded_axis, variables_of(point))) for point in points)
-    statement = Statement(objectives, batches if has_batches else None, points, manifolds, sharded)
+    statement = Statement(
+        objectives, batches if has_batches else None, points, manifolds, sharded, state
+    )
     return statement, settings
 
 
 def _scalar(goal: Goal, *inputs: Any) -> Any:
+    if goal.updates_state:
+        return call_stateful(goal.fn, inputs, goal.name, goal.model_state)
     return call_objective(goal.fn, inputs, goal.name, goal.has_aux)
 
 
@@ -168,6 +180,12 @@ def run_program[Result](
 ) -> Result:
     """`program(statement, *settings)`, compiled."""
     statement, settings = statement_of(goals, starts, args, settings)
+    return run_statement(program, statement, *settings)
+
+
+def run_statement[Result](
+    program: Callable[..., Result], statement: Statement, *settings: PyTree
+) -> Result:
     name = program.__name__.strip("_").removesuffix("_program")
     return call_compiled(name, _on_mesh, program, statement, settings)
 

@@ -27,6 +27,9 @@ class Status(enum.IntEnum):
     LINEAR_NOT_CONVERGED = 12
     LINEAR_DIVERGED = 13
     BUDGET_SPENT = 14
+    SETTLED = 15
+    LOWER_LAGGING = 16
+    DAMPED = 17
 
     @property
     def message(self) -> str:
@@ -84,6 +87,19 @@ _MESSAGES = {
         "The evaluations ran out; this is the best point seen. Raise budget, or search again from "
         "here with a smaller scale."
     ),
+    Status.SETTLED: (
+        "x has settled within the noise of its batches, which certify nothing more. For a sharper "
+        "x, use larger batches."
+    ),
+    Status.LOWER_LAGGING: (
+        "x has come to rest while y is still on its way, so x may be wrong. Raise max_steps, "
+        "continue from this x and y, or give rbo.damped_soba a faster lower optimiser."
+    ),
+    Status.DAMPED: (
+        "The lower Hessian is singular or indefinite, so the run went on with a damped "
+        "hypergradient, and nothing is certified. Judge x by solving the lower problem afresh. For "
+        "an exact result, penalise all of y, or use float64 if this was float32."
+    ),
 }
 
 
@@ -93,6 +109,10 @@ def first_status(*cases: tuple[ArrayLike, ArrayLike], otherwise: ArrayLike) -> A
     for condition, value in reversed(cases):
         status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
     return status
+
+
+def is_any(status: Array, *members: Status) -> Array:
+    return jnp.isin(status, jnp.array(members, jnp.int32))
 
 
 def linear_status(flag: Array) -> Array:

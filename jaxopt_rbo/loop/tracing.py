@@ -7,6 +7,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
@@ -61,6 +62,29 @@ def call_objective(
             f"{name} must return a scalar, got shape {value.shape}. Sum or average it."
         )
     return value.reshape(()), aux
+
+
+def call_stateful(
+    fn: Callable[..., Any], inputs: tuple[Any, ...], name: str, state: PyTree
+) -> tuple[Array, PyTree]:
+    """The scalar value, and the next state of a model in the form of `state`."""
+
+    def checked(*inputs: Any) -> Any:
+        output = fn(*inputs)
+        if not (isinstance(output, tuple | list) and len(output) == 2):
+            raise TypeError(f"With a model_state, {name} must return a pair (value, next state).")
+        return output
+
+    value, new = call_objective(checked, inputs, name, has_aux=True)
+    forms = [jax.tree.flatten(jax.tree.map(jnp.shape, tree)) for tree in (state, new)]
+    if forms[0] != forms[1]:
+        raise ValueError(
+            f"{name} must return a state with the structure and shapes of model_state, "
+            f"{eqx.tree_pformat(state)}; got {eqx.tree_pformat(new)}."
+        )
+    return value, jax.tree.map(
+        lambda a, old: jax.lax.stop_gradient(a).astype(old.dtype), new, state
+    )
 
 
 def no_gradient(subject: str, variable: str) -> ValueError:

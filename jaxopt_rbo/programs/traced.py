@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import util as jax_util
 from jax.extend import core
+from jax.interpreters import partial_eval
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.equations import inline, open_jaxpr, rename
@@ -90,6 +91,12 @@ class Traced(eqx.Module):
         known = rules is not None and traced.code.key is not None
         traced.code.key = (traced.code.key, rules) if known else None
         return traced
+
+    def reads(self) -> list[bool]:
+        """For each array among the inputs, whether the first output depends on it."""
+        jaxpr = self.code.jaxpr
+        wanted = [k == 0 for k in range(len(jaxpr.outvars))]
+        return list(partial_eval.dce_jaxpr(jaxpr, wanted)[1][len(self.data) :])
 
     def __call__(self, *inputs: PyTree) -> PyTree:
         arrays = [*self.data, *split(jax.tree.leaves(inputs))[0]]

@@ -160,11 +160,12 @@ def test_a_kink_stalls():
     assert_allclose(sol.x, 0.3)
 
 
-def test_a_singular_hessian_that_the_hypergradient_never_meets_is_not_certified():
+def test_an_unknown_that_neither_level_reads_does_no_harm():
     problem = rbo.Bilevel(lambda x, y: (y[0] - 1) ** 2, lambda x, y: (y[0] - x) ** 2)
     for solver in (None, rbo.adarhd()):
         sol = rbo.solve(problem, 0.0, [0, 0], solver=solver)
-        assert sol.status == rbo.Status.SINGULAR_HESSIAN
+        assert sol.converged
+        assert_allclose(sol.x, 1, rtol=1e-5)
 
 
 def test_a_user_preconditioner_replaces_the_built_in_one():

@@ -63,7 +63,7 @@ def test_a_lower_start_on_a_maximum_is_left():
     [
         ([[1, 1], [1, 1]], [1, 0], [1, 1], "SINGULAR_HESSIAN"),
         ([[0.1, 0.3], [0.3, 0.9]], [1, 0], [1, 3], "SINGULAR_HESSIAN"),
-        ([[1, 0], [0, 0]], [1, 0], [1, 0], "SINGULAR_HESSIAN"),
+        ([[1, 0], [0, 0]], [1, 1], [1, 0], "SINGULAR_HESSIAN"),
         ([[0, 0], [0, 0]], [1, 0], [0, 0], "SINGULAR_HESSIAN"),
         ([[1, 0], [0, -1]], [1, 0], [1, 0], "LOWER_NOT_MINIMUM"),
         ([[1, 0], [0, 0]], [1, 0], [1, 1], "SINGULAR_HESSIAN"),

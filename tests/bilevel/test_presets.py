@@ -215,7 +215,7 @@ def test_a_step_size_that_breaks_a_method_names_its_level(make, statuses):
     "name", ["rhgd exact", "rhgd neumann", "riebo", "riesbo", "noisy rf2sa", "adarhd_s", "default"]
 )
 def test_counts_equal_the_calls_really_made(name):
-    solver, noisy, _ = TRANSCRIBED.get(name, (rbo.adaptive_soba(), True, None))
+    solver, noisy, _ = TRANSCRIBED.get(name, (rbo.damped_soba(), True, None))
     calls = dict.fromkeys(["upper", "lower", "second"], 0)
 
     def tally(name, anchor):

@@ -43,8 +43,9 @@ def test_sampled_batches_need_no_tuning_and_claim_no_convergence():
         return SCALES * jax.random.normal(key, (50, 4))
 
     sol = rbo.minimize(lost, START, manifold=SPHERE, batches=draw, key=KEY, tol=1e3)
-    assert sol.status == rbo.Status.MAX_STEPS
-    assert abs(sol.x[0]) > 0.995
+    assert sol.status == rbo.Status.SETTLED
+    assert not sol.converged
+    assert abs(sol.x[0]) > 0.9999
 
 
 def test_a_key_shuffles_every_epoch_and_skips_no_batch():
