@@ -100,9 +100,10 @@ def test_a_rare_feature_does_not_throw_y_out():
     inputs = rng.normal(size=(200, 5, SIZE))
     inputs[1:, :, -1] = 0
     data = inputs, inputs.sum(-1) + 0.1 * rng.normal(size=(200, 5))
-    draw = lambda key: jax.tree.map(
-        lambda a: jnp.asarray(a)[jax.random.randint(key, (), 0, 200)], data
-    )
+
+    def draw(key):
+        return jax.tree.map(lambda a: jnp.asarray(a)[jax.random.randint(key, (), 0, 200)], data)
+
     sol = rbo.solve(RIDGE, -20.0, np.zeros(SIZE), batches=draw, key=KEY, history=True)
     assert sol.history.value.max() < 1e3
     assert_allclose(sol.y, 1, atol=0.2)

@@ -1,5 +1,6 @@
 """Bilevel methods put together from parts, and those that need no tuning."""
 
+import dataclasses
 from typing import Any, Literal
 
 import optax
@@ -92,6 +93,8 @@ def unrolling(
     """
     estimator = parts.unrolled(steps, last)
     rule = short_training(steps) if lower is None else bare_rule(lower, "lower")
+    # A user's own optimiser may be meant to stop short, as in meta-learning.
+    estimator = dataclasses.replace(estimator, is_whole_training=lower is None)
     inner = Inner(parts.descent(rule), estimator, False, warm_start=False, one_batch=False)
     return as_transformation(FreshTraining(inner, _outer(outer), is_paced=outer is None))
 

@@ -41,9 +41,13 @@ def damped_program(
 
         sound = is_any(end.status, *UNCLAIMED)
         explained = is_any(first.status_code, *_DEGENERATE) | is_damped(end)
+        sound &= end.memory.method.curvature.greatest > 0  # Else y has taken no step.
         found = solution_of(method, end, history)
         # The value of a run that failed at its start belongs to no solution of the lower problem.
-        gained = (first.steps == 0) | ~(first.value <= found.value)
+        is_unsolved = first.steps == 0
+        # Above an ill-conditioned convex problem, a y that lags can fake a small gain.
+        margin = jnp.where(is_damped(end), 0, oracles.precision.step**0.5 * jnp.abs(first.value))
+        gained = is_unsolved | ~(first.value - margin <= found.value)
         found = found.replace(
             x=oracles.x_layout.rebuild(found.x),
             y=oracles.y_layout.rebuild(found.y),

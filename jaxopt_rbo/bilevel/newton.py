@@ -253,12 +253,14 @@ class Newton:
         strikes = jnp.where(lowest | flattest | sharper, 0, state.strikes + 1)
         unbounded = step.escapes & (here.size > precision.eps**-2)
         last = strikes >= _MAX_STRIKES
-        settled = found.settled & (still | ~self.certifying)
+        # A second try overrules a fault, so it is held to the tests of a certificate.
+        is_second = state.switched != Status.RUNNING
+        strict = self.certifying | is_second
+        settled = found.settled & (still | ~strict)
         h = found.estimate
         wanted = self.accuracy.final | (h.bound <= self.accuracy.tol) | (norm(h.gradient) == 0)
         solved = near & (found.solve.flag == CGFlag.SOLVED)
         flat = shift.is_on & self.may_shift
-        is_second = state.switched != Status.RUNNING
         due = ((jnp.asarray(self.accuracy.level) >= FINISH) & wanted) | (is_second & shift.is_on)
         probing = due & solved & (settled | last)
 
@@ -314,7 +316,7 @@ class Newton:
             # Negative curvature along which nothing can be gained is a zero that was rounded.
             (last & (flag == CGFlag.INDEFINITE), Status.SINGULAR_HESSIAN),
             (adrift & lost, Status.LOWER_NOT_CONVERGED),
-            (adrift & self.certifying, Status.PRECISION_LIMIT),
+            (adrift & strict, Status.PRECISION_LIMIT),
             otherwise=linear_status(flag),
         )
         # A symmetry shows as one of these faults. With the shift on, they may be its own.

@@ -107,7 +107,7 @@ def random_neumann(learning_rate: ArrayLike = 0.1, terms: int = 30) -> Estimator
     )
 
 
-def unrolled(steps: int = 20, last: int | None = None) -> Estimator:
+def unrolled(steps: int = 20, last: int | None = None) -> Unrolled:
     """The gradient through this many steps of the lower solver's rule, which replace its own count.
 
     The starting y is held constant, which biases the estimate however good that start is. Memory

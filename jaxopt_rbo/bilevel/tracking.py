@@ -45,6 +45,7 @@ _DELAY = 3000
 _PATIENCE = 0.4
 """A network answers x only as fast as it trains. So x reaches half speed at this share of a run."""
 _WATCHED = 256
+_FALL = 0.25
 
 
 class Tracked(NamedTuple):
@@ -55,6 +56,7 @@ class Tracked(NamedTuple):
     curvature: RunningCurvature
     lead: Array
     """The way from y, which is a running mean, to the noisy point that the steps move."""
+    lower_value: Array
     lower_gradient: Array
     """A few entries of the last one, equilibrated."""
     model_state: PyTree = None
@@ -78,7 +80,9 @@ class DampedSingleLoop(OuterLoop):
         v = zero_coordinates(y, x)
         lower = jnp.copy(v) if self.lower is None else self.lower.init(y)
         outer, curvature = (self.outer or RELATIVE_ADAM).init(x), RunningCurvature.unknown(v)
-        return Tracked(v, lower, outer, curvature, jnp.copy(v), watched(v, _WATCHED))
+        return Tracked(
+            v, lower, outer, curvature, jnp.copy(v), jnp.zeros((), v.dtype), watched(v, _WATCHED)
+        )
 
     def init(self, oracle: Hypergradient, x: Chart) -> PyTree:
         memory = super().init(oracle, x)
@@ -143,7 +147,7 @@ class DampedSingleLoop(OuterLoop):
         )
         model_state = None if memory.model_state is None else lower.function(y.point)[1]
         sample = watched(lower.gradient * jax.lax.rsqrt(curvature.diagonal), _WATCHED)
-        memory = Tracked(v, lower_state, outer, curvature, lead, sample, model_state)
+        memory = Tracked(v, lower_state, outer, curvature, lead, lower.value, sample, model_state)
         counts = found.counts.plus(hessian_products=products)
         return Visit(h._replace(y=moved, v=v), memory, counts, found.lower_finished).explained(), dx
 
@@ -160,10 +164,9 @@ class _UndampedCertificate(Certificate):
 
     def review(self, solver: Solver, oracle: Hypergradient, state: State) -> State:
         def on_all(state: State) -> State:
-            own = state.here.inner
-            value, aux = Slice(oracle.oracles, state.x).function(0)(own.y.point)
-            inner = own._replace(value=value, corrected=value, aux=aux)
-            return state._replace(here=state.here._replace(inner=inner))
+            value, aux = Slice(oracle.oracles, state.x).function(0)(state.here.inner.y.point)
+            here = state.here._replace(inner=state.here.inner._replace(aux=aux))
+            return state._replace(here=here.with_value(value))
 
         def certified(state: State) -> State:
             # Under `vmap` a damped lane comes here too, and must not start the inner solves.
@@ -176,15 +179,24 @@ class _UndampedCertificate(Certificate):
 
 
 class _BothLevels(Settling):
-    """y lags if the mean lower gradient stands out of its noise."""
+    """y lags if the lower gradient stands out of its noise, or the lower value still falls fast."""
 
     def signals(self, state: State) -> dict[str, Array]:
-        return super().signals(state) | {"lower": state.memory.method.lower_gradient}
+        memory = state.memory.method
+        return super().signals(state) | {
+            "lower": memory.lower_gradient,
+            "lower value": memory.lower_value,
+        }
 
     def judge(self, oracle: Oracle, state: State, window: Window) -> Array:
         status = super().judge(oracle, state, window)
         lower = window.series["lower"]
         lags = norm(jnp.where(lower.is_alive(oracle), lower.mean, 0)) > norm(lower.deviation)
+        value = window.series["lower value"]
+        fall = window.earlier["lower value"] - value.mean
+        lags |= value.is_alive(oracle) & (
+            fall > jnp.maximum(_FALL * jnp.abs(value.mean), value.deviation)
+        )
         return first_status(
             (lags & (status == Status.SETTLED), Status.LOWER_LAGGING), otherwise=status
         )

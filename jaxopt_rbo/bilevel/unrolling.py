@@ -20,11 +20,14 @@ from jaxopt_rbo.bilevel.lower_solvers import LowerSolver, LowerWalk
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
 from jaxopt_rbo.bilevel.solver import Job
 from jaxopt_rbo.bilevel.step_context import CROSS, StepContext
+from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.relative_step import typical
 from jaxopt_rbo.descent.rules import as_transformation
-from jaxopt_rbo.descent.settling import Settling
+from jaxopt_rbo.descent.settling import Settling, Window
+from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.linalg.branching import scan
 from jaxopt_rbo.linalg.dense import divide, norm, safe_sqrt
+from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -38,6 +41,8 @@ class Unrolled(Estimator):
 
     steps: int = eqx.field(static=True)
     last: int = eqx.field(static=True)
+    is_whole_training: bool = eqx.field(static=True, default=False)
+    """Whether the steps are meant to train y, and count as finished once its value levels off."""
 
     def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         if not isinstance(lower, Descent):
@@ -75,7 +80,9 @@ class Unrolled(Estimator):
         differentiate = jax.value_and_grad(outcome, has_aux=True)
         (value, (y, aux, rows)), euclidean = differentiate(context.x.point)
         rose = has_risen(rows[0, 0], rows[0, 1], rows[-1, 0], rows[-1, 1], context.is_noisy)
-        end = Descended(rows[-1, 1], jnp.int32(self.steps), jnp.bool_(False), rose, self.last)
+        first, middle, final = rows[0, 0], rows[self.steps // 2, 0], rows[-1, 0]
+        finished = self.is_whole_training & (middle - final <= first - middle)
+        end = Descended(rows[-1, 1], jnp.int32(self.steps), finished, rose, self.last)
         found = found_after(blank, y, value, aux, context.x.gradient(euclidean), end)
         return found._replace(counts=found.counts.plus(upper_gradients=1, cross_products=self.last))
 
@@ -111,7 +118,22 @@ class FreshTraining(DoubleLoop):
 
     def job(self, oracles: Oracles, tol: Array | None) -> Job:
         exact = Certificate(tol, is_noisy=True, possible=False)
-        return Job(self, Hypergradient(oracles), Settling(exact, True, self.is_paced))
+        rule = _Trained if getattr(self.inner.estimator, "is_whole_training", False) else Settling
+        return Job(self, Hypergradient(oracles), rule(exact, True, self.is_paced))
+
+
+class _Trained(Settling):
+    """y lags if most trainings were still gaining speed at their end."""
+
+    def signals(self, state: State) -> dict[str, Array]:
+        finished = state.memory.lower_finished.astype(state.value.dtype)
+        return super().signals(state) | {"finished": finished}
+
+    def judge(self, oracle: Oracle, state: State, window: Window) -> Array:
+        lags = window.series["finished"].mean < 0.5
+        return first_status(
+            (lags, Status.LOWER_LAGGING), otherwise=super().judge(oracle, state, window)
+        )
 
 
 class _Moments(NamedTuple):

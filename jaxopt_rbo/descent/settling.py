@@ -88,8 +88,8 @@ class Window(NamedTuple):
     scatter: dict[str, Series]
     """Of single steps, one from each block."""
     mean_x: Array
-    earlier_x: Array
-    """The mean of the watched entries over the window before."""
+    earlier: dict[str, Array]
+    """The series' means over the window before."""
     earlier_gain: Array
     is_calm: Array
     """Whether the last whole window showed no drift of x."""
@@ -148,7 +148,7 @@ class Settling(Termination):
             series,
             scatter,
             mean_x,
-            series["x"].mean,
+            _means(series),
             jnp.zeros_like(state.value),
             jnp.bool_(False),
             spent,
@@ -183,14 +183,14 @@ class Settling(Termination):
 
         def conclude(carry: tuple[Window, Array]) -> tuple[Window, Array]:
             window = carry[0]._replace(is_calm=_is_calm(oracle, carry[0]))
-            was_calm, mean = carry[0].is_calm, window.series["x"].mean
+            was_calm, means = carry[0].is_calm, _means(window.series)
             outcome = self.judge(oracle, state, window)
             stops = was_calm & window.is_calm & (outcome == Status.SETTLED)
             stops &= _is_precise(oracle, window, length) & self.may_stop
             halvings = jnp.maximum(window.halvings - 1, 0)
             return window._replace(
                 halvings=halvings,
-                earlier_x=mean,
+                earlier=means,
                 earlier_gain=_gain(state, window),
                 outcome=outcome,
             ), stops
@@ -207,16 +207,23 @@ class Settling(Termination):
 
     def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
         def at_mean(state: State) -> State:
-            x, value = state.x, window.series["value"].mean
+            x = state.x
             rows = zip(x.manifolds, x.point, x.parts(window.mean_x), strict=True)
             step = x.coordinates([m.project(point, mean - point) for m, point, mean in rows])
-            return state.at(x.moved_to(x.move(step)), state.here._replace(value=value))
+            return state._replace(x=x.moved_to(x.move(step)))
 
-        window, is_spent = state.record, state.limit == Status.MAX_STEPS
-        ended = (state.status == Status.MAX_STEPS) | is_spent
+        window = state.record
+        ended = (state.status == Status.MAX_STEPS) | (state.limit == Status.MAX_STEPS)
+        is_steady = ended & (window.is_calm | (window.outcome == Status.SETTLED))
+        value = jnp.where(is_steady, window.series["value"].mean, state.value)
+        state = state._replace(here=state.here.with_value(value))
         state = self.exact.review(solver, oracle, when(ended & window.is_calm, at_mean, state))
         status = jnp.where(state.status == Status.MAX_STEPS, window.outcome, state.status)
         return state._replace(status=status)
+
+
+def _means(series: dict[str, Series]) -> dict[str, Array]:
+    return {name: one.mean for name, one in series.items()}
 
 
 def _block_length(state: State, halvings: Array | int) -> Array:
@@ -242,5 +249,5 @@ def _is_precise(oracle: Oracle, window: Window, length: Array) -> Array:
     single = window.scatter["gradient"].error / jnp.sqrt(length.astype(x.mean.dtype))
     noise = jnp.where(gradient.is_alive(oracle), jnp.maximum(single, gradient.error), 0)
     # On a plateau x wanders slowly, and only the windows' means show how far.
-    doubt = jnp.maximum(x.error, jnp.abs(x.mean - window.earlier_x))
+    doubt = jnp.maximum(x.error, jnp.abs(x.mean - window.earlier["x"]))
     return window.total(noise, doubt) / 2 <= _NEGLIGIBLE * window.value_scatter

@@ -45,6 +45,10 @@ class Evaluation(NamedTuple):
         """The status of an inner solve that failed, or RUNNING."""
         return jnp.int32(Status.RUNNING) if self.inner is None else self.inner.status
 
+    def with_value(self, value: Array) -> Evaluation:
+        inner = self.inner and self.inner._replace(value=value, corrected=value)
+        return self._replace(value=value, inner=inner)
+
 
 class Progress(NamedTuple):
     """What a run has seen so far. Saved optax states hold these fields, in this order."""

@@ -46,7 +46,10 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.CONVERGED: "The run reached a minimum, or met its tolerance or target.",
     Status.RUNNING: "The solver has not stopped, and has met no fault.",
-    Status.MAX_STEPS: "The steps ran out. Raise max_steps or tol, or continue from this point.",
+    Status.MAX_STEPS: (
+        "The steps ran out. Raise max_steps or tol, or continue from this point. On batches, it "
+        "may help more to bring the unknowns to like scales."
+    ),
     Status.PRECISION_LIMIT: (
         "Rounding hides any further progress, and this point may not be a minimum. Use float64 if "
         "this was float32, or raise tol if you gave one."
@@ -92,8 +95,8 @@ _MESSAGES = {
         "x, use larger batches."
     ),
     Status.LOWER_LAGGING: (
-        "x has come to rest while y is still on its way, so x may be wrong. Raise max_steps, "
-        "continue from this x and y, or give rbo.damped_soba a faster lower optimiser."
+        "y is still on its way, so x may be wrong. Standardise the data, give the solver a faster "
+        "lower optimiser, or raise max_steps (for rbo.unrolling, its steps)."
     ),
     Status.DAMPED: (
         "The lower Hessian is singular or indefinite, so the run went on with a damped "

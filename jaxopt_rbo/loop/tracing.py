@@ -15,6 +15,12 @@ from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.inputs import check_function
 from jaxopt_rbo.programs.descriptions import signature_of
 
+_AUX = " Pass has_aux=True to return a second value."
+_SECOND_VALUES = {
+    "upper": f"{_AUX} Only lower returns a model's next state.",
+    "lower": " To return a model's next state, pass model_state=.",
+}
+
 
 def full_precision() -> contextlib.AbstractContextManager[Any]:
     """Line searches and certificates need exact products, unless the user has chosen otherwise."""
@@ -54,7 +60,7 @@ def call_objective(
         raise TypeError(f"With has_aux=True, {name} must return a pair (value, aux).")
     value, aux = output if has_aux else (output, None)
     if not eqx.is_array_like(value):
-        hint = " Pass has_aux=True to return a second value." if is_pair and name != "lower" else ""
+        hint = _SECOND_VALUES.get(name, _AUX) if is_pair else ""
         raise TypeError(f"{name} must return a scalar, got {type(value).__name__}.{hint}")
     value = as_real(value, f"The result of {name}")
     if value.size != 1:

@@ -46,21 +46,18 @@ STACKED = rbo.LevelBatches(np.arange(200).reshape(2, 100), np.arange(1000).resha
 
 
 @pytest.mark.parametrize(
-    ("options", "statuses"),
+    "options",
     [
-        ({"batches": NOISY.batches()}, ["SETTLED", "MAX_STEPS"]),
-        ({"batches": STACKED, "tol": 1e-3}, ["SETTLED", "MAX_STEPS"]),
-        (
-            {"batches": NOISY.batches(), "solver": rbo.damped_soba(optax.adam(1e-3))},
-            ["SETTLED", "MAX_STEPS", "LOWER_LAGGING"],
-        ),
+        {"batches": NOISY.batches()},
+        {"batches": STACKED, "tol": 1e-3},
+        {"batches": NOISY.batches(), "solver": rbo.damped_soba(optax.adam(1e-3))},
     ],
     ids=["sampled", "stacked", "the user's optimiser"],
 )
-def test_weights_find_the_wrong_labels(options, statuses):
+def test_weights_find_the_wrong_labels(options):
     start = np.zeros(1000, np.float32)
     sol = rbo.solve(WEIGHTS, start, init(KEY), (NOISY,), key=KEY, **options)
-    assert sol.status.name in statuses
+    assert sol.status.name in ("SETTLED", "MAX_STEPS", "LOWER_LAGGING")
     assert roc_auc_score(NOISY.wrong, -sol.x) > 0.93
     before, after = (afresh(WEIGHTS.lower, x, NOISY) for x in (start, sol.x))
     assert net.accuracy(after, NOISY.test) > 0.9 > 0.8 > net.accuracy(before, NOISY.test)
@@ -90,6 +87,7 @@ def test_weight_decay_comes_near_the_best_of_a_grid(start):
         problem, np.float32(start), init(KEY), (NOISY,), batches=NOISY.batches(), key=KEY
     )
     assert sol.status == rbo.Status.SETTLED
+    assert_allclose(sol.value, net.losses(sol.y, NOISY.clean).mean(), rtol=0.15)
     assert loss(sol.x) < 1.15 * min(map(loss, (-7, -6, -5))) < min(loss(-10), loss(-4))
 
 
@@ -265,3 +263,16 @@ def test_misuse_is_named(y0, lower, options, message):
     upper = lambda x, y, *_: optax.tree.sum(y)  # noqa: E731
     with pytest.raises((TypeError, ValueError), match=message):
         rbo.solve(rbo.Bilevel(upper, lower or upper), 1.0, y0, batches=np.zeros(2), **options)
+
+
+def test_a_training_that_cannot_reach_raw_targets_lags():
+    def fit(y, inputs, targets):
+        return jnp.mean((net.logits(y, inputs) - targets) ** 2)
+
+    inputs = NOISY.clean.pixels
+    problem = rbo.Bilevel(
+        lambda x, y: fit(y, inputs, 1e4), lambda x, y: fit(y, inputs[:5], 1e4 + x)
+    )
+    sol = rbo.solve(problem, np.zeros((5, 10), "f4"), init, key=KEY, max_steps=600)
+    assert sol.value > 0.5e8
+    assert sol.status == rbo.Status.LOWER_LAGGING

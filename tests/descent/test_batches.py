@@ -46,6 +46,7 @@ def test_sampled_batches_need_no_tuning_and_claim_no_convergence():
     assert sol.status == rbo.Status.SETTLED
     assert not sol.converged
     assert abs(sol.x[0]) > 0.9999
+    assert_allclose(sol.value, -9, rtol=0.02)
 
 
 def test_a_key_shuffles_every_epoch_and_skips_no_batch():
