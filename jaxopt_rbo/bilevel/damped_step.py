@@ -48,6 +48,12 @@ class DampedStep(NamedTuple):
         is_exact, whole = solve.flag == CGFlag.SOLVED, jnp.ones_like(slope)
         return cls(base, direction, norm(direction), forecast, escapes, is_exact, whole)
 
+    def unless(self, condition: Array) -> DampedStep:
+        """If the condition holds, no step; and that says nothing of how near the minimum is."""
+        return self._replace(
+            fraction=jnp.where(condition, 0, self.fraction), is_exact=self.is_exact & ~condition
+        )
+
     def trial(self) -> Leaves:
         return self.base.chart.move(jnp.where(self.fraction > 0, self.fraction * self.direction, 0))
 

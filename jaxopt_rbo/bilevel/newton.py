@@ -331,7 +331,7 @@ class Newton:
         planned = DampedStep.towards(here, lower.gradient, solve)
         return state._replace(
             switched=jnp.where(retries, fault, state.switched),
-            step=planned._replace(fraction=jnp.where(retries, 0, planned.fraction)),
+            step=planned.unless(retries),
             estimate=found.estimate._replace(
                 v=jnp.where(retries, 0, found.estimate.v),
                 probed=probing,
