@@ -14,7 +14,6 @@ from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.batches import Sampled
 from jaxopt_rbo.loop.inputs import as_data
 from jaxopt_rbo.manifolds.layout import as_point, paths_of, variables_of
-from jaxopt_rbo.programs.traced import Traced
 
 _STARTS = 2**32 - 1
 """Folded into the key, so that starts and batches are independent."""
@@ -47,8 +46,11 @@ def _as_array(leaf: Any) -> Array:
     return jax.numpy.asarray(as_data(leaf, "model_state"))
 
 
-def refuse_statistics(x0: PyTree, y0: PyTree, objectives: tuple[Traced, ...]) -> None:
-    """Raise for running statistics in y, which gradients would leave stale or would spoil."""
+def refuse_statistics(x0: PyTree, y0: PyTree, objectives: tuple[Any, ...]) -> None:
+    """Raise for running statistics in y, which gradients would leave stale or would spoil.
+
+    The objectives are the traces of the upper and the lower one.
+    """
 
     def is_state(node: Any) -> bool:
         return isinstance(node, eqx.nn.State) or type(node).__name__ == "BatchStat"

@@ -76,7 +76,7 @@ class Helper(eqx.Module):
 class Statement(eqx.Module):
     """A problem as a compiled program sees it."""
 
-    objectives: tuple[Traced, ...]
+    objectives: tuple[Callable[..., tuple[Array, PyTree]], ...]
     """Each takes the points and perhaps a batch, and gives a scalar and an aux."""
     batches: tuple[Batches | None, ...] | None
     """Those of each objective; None if none has any."""
