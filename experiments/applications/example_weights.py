@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     weights = np.asarray(jax.nn.sigmoid(sol.x))
     right.hist([weights[~data.wrong], weights[data.wrong]], 20, label=["right", "wrong"])
     right.set(xlabel="learned weight", ylabel="images")
-    right.legend(title="label", frameon=False)
+    right.legend(title="label", frameon=False, loc="upper center")
     report.save(figure, options.figure)
     return means
 

@@ -1,6 +1,7 @@
 """Going on with a damped hypergradient, where the default solver has found no exact one."""
 
 import dataclasses
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxopt_rbo.bilevel.solver import Job
 from jaxopt_rbo.bilevel.tracking import DampedSingleLoop, is_damped, uncertified
 from jaxopt_rbo.descent.implicit import independent, run_frozen
 from jaxopt_rbo.descent.solver import run
+from jaxopt_rbo.linalg.branching import scan
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.statement import Statement
@@ -28,36 +30,45 @@ FALLS_BACK = (*_DEGENERATE, *_UNSOLVED)
 def damped_program(
     statement: Statement, first: Solution, limits: Limits, history_steps: int | None
 ) -> Solution:
-    """The run that spends the rest of the steps, if it is called for and gains; else `first`."""
-    method = DampedSingleLoop(None, None, is_patient=True)
+    """The run that spends the rest of the steps, if it is called for and gains; else `first`.
 
-    def go_on() -> tuple[Solution, Array]:
-        oracles = Oracles(dataclasses.replace(statement, points=(first.x, first.y)))
+    A y that has tracked x can sit in a minimum that no solve from `y0` would reach. So a second
+    run holds the new x still and starts from `y0`, and its value decides.
+    """
+    budget = limits.max_steps - first.steps
+
+    def attempt(carry: PyTree, moves_x: Array) -> tuple[PyTree, tuple[Solution, Array]]:
+        points, wanted = carry
+        method = DampedSingleLoop(None, None, moves_x=moves_x)
+        oracles = Oracles(dataclasses.replace(statement, points=points))
         job = Job(method, Hypergradient(oracles), uncertified())
-        start = job.begin(limits.max_steps - first.steps)
-        wanted = is_any(first.status_code, *FALLS_BACK) & (start.max_steps > 0)
+        start = job.begin(budget)
         status = first_status((wanted, start.status), otherwise=Status.INVALID_START)
         end, history = run(*job, start._replace(status=status), history_steps, limits.bar)
-
-        sound = is_any(end.status, *UNCLAIMED)
-        explained = is_any(first.status_code, *_DEGENERATE) | is_damped(end)
-        sound &= end.memory.method.curvature.greatest > 0  # Else y has taken no step.
         found = solution_of(method, end, history)
-        # The value of a run that failed at its start belongs to no solution of the lower problem.
-        is_unsolved = first.steps == 0
+        x, y = oracles.x_layout.rebuild(found.x), oracles.y_layout.rebuild(found.y)
+        # With no curvature at all, y has taken no step.
+        sound = is_any(end.status, *UNCLAIMED) & (end.memory.method.curvature.greatest > 0)
+        explained = is_any(first.status_code, *_DEGENERATE) | is_damped(end) | ~moves_x
         # Above an ill-conditioned convex problem, a y that lags can fake a small gain.
         margin = jnp.where(is_damped(end), 0, oracles.precision.step**0.5 * jnp.abs(first.value))
-        gained = is_unsolved | ~(first.value - margin <= found.value)
-        found = found.replace(
-            x=oracles.x_layout.rebuild(found.x),
-            y=oracles.y_layout.rebuild(found.y),
-            steps=first.steps + found.steps,
-            status_code=jnp.int32(Status.DAMPED),
-            history=history and _joined(first, history),
-        )
-        return found, sound & explained & gained
+        gained = ~(first.value - margin <= found.value)
+        following = (x, statement.points[1]), sound & explained
+        return following, (found.replace(x=x, y=y), sound & gained)
 
-    (second, is_better), sources = run_frozen(go_on, method.together)
+    def go_on() -> tuple[Solution, Array]:
+        wanted = is_any(first.status_code, *FALLS_BACK) & (budget > 0)
+        _, (both, gains) = scan(attempt, ((first.x, first.y), wanted), jnp.array([True, False]))
+        moving, afresh = (jax.tree.map(operator.itemgetter(k), both) for k in (0, 1))
+        found = afresh.replace(
+            steps=first.steps + moving.steps,
+            status_code=jnp.int32(Status.DAMPED),
+            counts=moving.counts.plus(**afresh.counts._asdict()),
+            history=moving.history and _joined(first, moving.history),
+        )
+        return found, gains[1]
+
+    (second, is_better), sources = run_frozen(go_on, DampedSingleLoop.together)
     second = independent(second, sources, jnp.bool_(False))
     chosen = jax.tree.map(lambda a, b: jnp.where(is_better, a, b), second, first)
     return chosen.replace(counts=first.counts.plus(**second.counts._asdict()))

@@ -7,7 +7,6 @@ which is the response of y over about the next `1 / leak` steps.
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -38,7 +37,7 @@ from jaxopt_rbo.manifolds.layout import zero_coordinates
 
 _MOMENTUM = 0.9
 _LEAK = 0.02
-_LONGEST = 0.003
+_LONGEST = 0.01
 """A network's step beside its weights. Behind a normalisation, curvature alone sets no bound."""
 _DELAY = 3000
 """The steps on y and v fade as `(1 + t / _DELAY) ** -0.5`."""
@@ -46,6 +45,7 @@ _PATIENCE = 0.4
 """A network answers x only as fast as it trains. So x reaches half speed at this share of a run."""
 _WATCHED = 256
 _FALL = 0.25
+"""A lower value that falls by this share while the steps double is far from its end."""
 
 
 class Tracked(NamedTuple):
@@ -67,8 +67,8 @@ class DampedSingleLoop(OuterLoop):
 
     lower: optax.GradientTransformation | None
     outer: optax.GradientTransformation | None
-    is_patient: bool = eqx.field(static=True, default=False)
-    """Whether x starts slowly even above a convex problem, as it should from a good point."""
+    moves_x: Array | None = None
+    """If given, whether x moves at all. It then starts slowly even above a convex problem."""
 
     takes_model_state = True
 
@@ -102,12 +102,15 @@ class DampedSingleLoop(OuterLoop):
         plan, step = super().plan(oracle, state, x), state.steps + 1
         if self.outer is not None:
             return plan
-        waits = self.is_patient or plan.memory.method.curvature.is_indefinite(step)
         budget = jnp.clip(state.max_steps, 1, self.default_max_steps)
         age = step.astype(oracle.dtype) / (_PATIENCE * budget.astype(oracle.dtype))
         # Each of a few unknowns acts on the whole network, where each of many acts on a part.
         pace = min(1, (x.dimension / 100) ** 0.125) * (1 - 1 / (1 + age**2))
-        return plan._replace(step=jnp.where(waits, pace, 1) * plan.step)
+        if self.moves_x is None:
+            pace = jnp.where(plan.memory.method.curvature.is_indefinite(step), pace, 1)
+        else:
+            pace = jnp.where(self.moves_x, pace, 0)
+        return plan._replace(step=pace * plan.step)
 
     def visit(
         self, oracles: Oracles, x: Chart, y: Chart, memory: Tracked, step: Array, enabled: Array
