@@ -26,7 +26,7 @@ from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.descent.settling import Settling, Window
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.linalg.branching import scan
-from jaxopt_rbo.linalg.dense import divide, norm, safe_sqrt
+from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -169,7 +169,9 @@ class _SmoothAdam(eqx.Module):
             return old + (gradient**2 - old) / (state.steps + 1).astype(old.dtype)
 
         def step(rate: Array, first: Array, second: Array) -> Array:
-            return -rate * divide(first, safe_sqrt(second + _FLOOR * second.mean()))
+            # A leaf that starts at its minimum takes no step, but must still answer a change of x.
+            scale = second + _FLOOR * second.mean()
+            return -rate * first * jax.lax.rsqrt(jnp.where(scale > 0, scale, 1))
 
         first = optax.tree.update_moment(updates, state.first, 0.9, 1)
         second = jax.tree.map(mean_square, state.second, updates)
