@@ -40,7 +40,7 @@ def damped_program(
     def attempt(carry: PyTree, moves_x: Array) -> tuple[PyTree, tuple[Solution, Array]]:
         points, wanted = carry
         method = DampedSingleLoop(None, None, moves_x=moves_x)
-        oracles = Oracles(dataclasses.replace(statement, points=points))
+        oracles = Oracles(dataclasses.replace(statement.interleaved(), points=points))
         job = Job(method, Hypergradient(oracles), uncertified())
         start = job.begin(budget)
         status = first_status((wanted, start.status), otherwise=Status.INVALID_START)

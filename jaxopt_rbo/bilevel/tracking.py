@@ -76,6 +76,10 @@ class DampedSingleLoop(OuterLoop):
     def is_stochastic(self) -> bool:
         return True
 
+    @property
+    def any_order(self) -> bool:
+        return True
+
     def empty_memory(self, x: PyTree, y: PyTree) -> Tracked:
         v = zero_coordinates(y, x)
         lower = jnp.copy(v) if self.lower is None else self.lower.init(y)
