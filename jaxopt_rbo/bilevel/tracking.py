@@ -152,6 +152,11 @@ class DampedSingleLoop(OuterLoop):
         dx, outer = step_in_chart(
             rule, memory.outer, oracles.x_layout, x, h.value, h.gradient, None, step
         )
+        # Until negative curvature was found, v may have grown without bound, and Adam's scales too.
+        is_onset = is_damped & ~memory.curvature.is_indefinite(step)
+        v = jnp.where(is_onset, 0, v)
+        if self.outer is None:
+            outer = jax.tree.map(lambda a: jnp.where(is_onset, jnp.zeros_like(a), a), outer)
         model_state = None if memory.model_state is None else lower.function(y.point)[1]
         sample = watched(lower.gradient * jax.lax.rsqrt(curvature.diagonal), _WATCHED)
         memory = Tracked(v, lower_state, outer, curvature, lead, lower.value, sample, model_state)

@@ -19,6 +19,7 @@ from jaxopt_rbo.descent.termination import Termination
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.dense import divide, dot
 from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.chart import Chart
 
 _BLOCKS = 16
 _SHORTEST_BLOCK = 16
@@ -182,7 +183,7 @@ class Settling(Termination):
             return when(count == _BLOCKS, conclude, (closed, carry[1]))
 
         def conclude(carry: tuple[Window, Array]) -> tuple[Window, Array]:
-            window = carry[0]._replace(is_calm=_is_calm(oracle, carry[0]))
+            window = carry[0]._replace(is_calm=_is_calm(oracle, state.x, carry[0]))
             was_calm, means = carry[0].is_calm, _means(window.series)
             outcome = self.judge(oracle, state, window)
             stops = was_calm & window.is_calm & (outcome == Status.SETTLED)
@@ -236,9 +237,13 @@ def _gain(state: State, window: Window) -> Array:
     return window.total(jnp.abs(window.series["gradient"].mean), jnp.abs(way))
 
 
-def _is_calm(oracle: Oracle, window: Window) -> Array:
+def _is_calm(oracle: Oracle, x: Chart, window: Window) -> Array:
+    gradient = window.series["gradient"]
+    if gradient.mean.size == window.mean_x.size:
+        # Tangent vectors at scattered points have a mean that leans out of a curved manifold.
+        gradient = gradient._replace(mean=x.project(gradient.mean))
     # Among Gaussian blocks, an agreement above r has a chance of about (1 - r)^((blocks - 1) / 2).
-    agreement = window.series["gradient"].agreement(oracle)
+    agreement = gradient.agreement(oracle)
     return agreement.max() <= 1 - (_FALSE_ALARMS / agreement.size) ** (2 / (_BLOCKS - 1))
 
 

@@ -155,7 +155,7 @@ def test_the_stochastic_default_needs_no_tuning_at_any_scale():
     assert best.converged
     for scales in [(1.0, 1.0), (1e6, 1e-6), (1e-6, 1e6)]:
         sol = rbo.solve(*start, scales, batches=DATA)
-        assert sol.status == rbo.Status.MAX_STEPS
+        assert sol.status == rbo.Status.SETTLED
         assert_allclose(sol.value / scales[0], best.value, rtol=5e-3)
         inputs, targets = (a.reshape(40, -1) for a in DATA.lower)
         exact = np.linalg.solve(
