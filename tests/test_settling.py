@@ -106,4 +106,5 @@ def test_a_rare_feature_does_not_throw_y_out():
 
     sol = rbo.solve(RIDGE, -20.0, np.zeros(SIZE), batches=draw, key=KEY, history=True)
     assert sol.history.value.max() < 1e3
-    assert_allclose(sol.y, 1, atol=0.2)
+    assert_allclose(sol.y[:-1], 1, atol=0.05)
+    assert 0.5 < sol.y[-1] < 1.2  # Some fifty batches have shown it, so it is not there yet.

@@ -39,8 +39,8 @@ _MOMENTUM = 0.9
 _LEAK = 0.02
 _LONGEST = 0.01
 """A network's step beside its weights. Behind a normalisation, curvature alone sets no bound."""
-_DELAY = 3000
-"""The steps on y and v fade as `(1 + t / _DELAY) ** -0.5`."""
+_DELAY, _NETWORK_DELAY = 1000, 3000
+"""The steps on y and v fade as `(1 + t / delay) ** -0.5`, and with them the bias of their noise."""
 _PATIENCE = 0.4
 """A network answers x only as fast as it trains. So x reaches half speed at this share of a run."""
 _WATCHED = 256
@@ -128,7 +128,7 @@ class DampedSingleLoop(OuterLoop):
         h, u = found.estimate, product - residual
         curvature, products = memory.curvature.measured(y, lower, step, enabled)
         t, is_damped = step.astype(v.dtype), curvature.is_indefinite(step)
-        fading = jax.lax.rsqrt(1 + t / _DELAY)
+        fading = jax.lax.rsqrt(1 + t / jnp.where(is_damped, _NETWORK_DELAY, _DELAY).astype(t.dtype))
         rates = fading * curvature.rates()
 
         if self.lower is None:
