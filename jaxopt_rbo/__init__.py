@@ -50,6 +50,7 @@ from jaxopt_rbo.manifolds.isometric import IsometricManifold
 from jaxopt_rbo.manifolds.layout import manifold_field
 from jaxopt_rbo.manifolds.log_euclidean import SPDLogEuclidean
 from jaxopt_rbo.manifolds.lorentz import Lorentz
+from jaxopt_rbo.manifolds.penalties import L1, GroupL1, Penalty
 from jaxopt_rbo.manifolds.poincare import PoincareBall
 from jaxopt_rbo.manifolds.positive import Positive
 from jaxopt_rbo.manifolds.product import Product
@@ -66,6 +67,7 @@ from jaxopt_rbo.sweeps.grid import sweep
 from jaxopt_rbo.sweeps.result import Sweep
 
 __all__ = [
+    "L1",
     "SPD",
     "Bilevel",
     "Correlation",
@@ -78,6 +80,7 @@ __all__ = [
     "GeneralizedGrassmann",
     "GeneralizedStiefel",
     "Grassmann",
+    "GroupL1",
     "History",
     "IsometricManifold",
     "LevelBatches",
@@ -85,6 +88,7 @@ __all__ = [
     "Lorentz",
     "Manifold",
     "MinimizeCounts",
+    "Penalty",
     "PoincareBall",
     "Positive",
     "Product",

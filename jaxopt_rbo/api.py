@@ -25,6 +25,7 @@ from jaxopt_rbo.descent.bridge import Riemannian, bare_rule, check_optimiser
 from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.descent.minimize import run_minimize
 from jaxopt_rbo.descent.presets import dog, lbfgs
+from jaxopt_rbo.descent.projected import Projected, require_faces
 from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.step_rule import OptaxRule
 from jaxopt_rbo.descent.termination import Termination
@@ -37,12 +38,12 @@ from jaxopt_rbo.loop.inputs import (
     as_length,
     as_setting,
     check_function,
-    require_start,
 )
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.statement import (
     Goal,
     Start,
+    require_start,
     run_program,
     run_statement,
     statement_of,
@@ -63,6 +64,8 @@ def minimize(
     args: PyTree = (),
     *,
     manifold: PyTree = None,
+    bounds: Any = None,
+    penalty: PyTree = None,
     solver: optax.GradientTransformation | Solver | None = None,
     tol: ArrayLike | None = None,
     termination: Termination | None = None,
@@ -87,6 +90,10 @@ def minimize(
         manifold: one manifold for every leaf, a pytree prefix of manifolds, or a rule
             `(path, leaf) -> manifold`. Other leaves are on the manifold that their Equinox module
             declares, or else Euclidean.
+        bounds: a pair `(low, high)`, each a number, an array, a pytree prefix of those, or None.
+            On `Sphere` a bound can only be 0; other manifolds take none.
+        penalty: a term such as `rbo.L1(weight)` to add to `fn`, in the forms that `manifold` takes.
+            Zeros and active bounds in `sol.x` are exact, and `sol.value` includes the penalty.
         solver: one of ours, such as `rbo.trust_region()`, any optax optimiser, or one built
             from `rbo.core`. The default is
             `rbo.lbfgs()`, or `rbo.dog()` if batches are sampled.
@@ -105,14 +112,15 @@ def minimize(
             solver's settings, converged or not. It needs `max_steps` and a solver with a step rule.
 
     Raises:
-        ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
+        ValueError: if a concrete start is off its manifold or outside its bounds. Under `jit` that
+            is a status.
     """
     check_function(fn, "fn", "rbo.minimize(fn, x0, args)")
     x0, batches = as_point(x0, "x0"), as_batches(batches, key)
     sampled = isinstance(batches, Sampled)
     if solver is None:
         solver = dog() if sampled else _DEFAULT_SOLVER
-    method, manifold = _descent_of(solver, manifold)
+    method, start = _descent_of(solver, Start(x0, manifold, "x0", bounds, penalty))
     if (sampled or unroll) and not method.takes_batches:
         raise TypeError(
             f"{'unroll=True needs' if unroll else 'Sampled batches need'} a solver with a step "
@@ -125,7 +133,7 @@ def minimize(
     max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
     limits = _limits(tol, max_steps, progress)
     shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
-    goal, start = Goal(fn, "fn", has_aux, batches), Start(x0, manifold, "x0")
+    goal = Goal(fn, "fn", has_aux, batches)
     solution = run_minimize(goal, start, as_args(args), method, limits, termination, *shapes)
     require_start(solution.status_code, start)
     return solution
@@ -194,6 +202,7 @@ def solve(
     limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")
     goals, starts = problem.goals(has_aux, sources, model_state), problem.starts(x0, y0, "x0", "y0")
     statement, method = statement_of(goals, starts, as_args(args), method)
+    starts[1].require_within_bounds()
     if not is_exact:
         refuse_statistics(x0, y0, statement.objectives)
     solution = run_statement(solve_program, statement, key, fresh, method, limits, has_aux, rows)
@@ -289,7 +298,7 @@ def infer(
     )
     goal = Goal(log_density, "log_density", batches=sources)
     solution = run_inference(goal, x0, as_args(args), settings, rows)
-    require_start(solution.status_code, (x0, None, "x0"))
+    require_start(solution.status_code, Start(x0, None, "x0"))
     return solution
 
 
@@ -323,6 +332,7 @@ def hypergradient(
     x, y0 = as_point(x, "x"), as_point(y0, "y0")
     cap = as_count(MAX_PASSES if max_steps is None else max_steps, "max_steps", least=1)
     goals, starts = problem.goals(has_aux), problem.starts(x, y0, "x", "y0")
+    starts[1].require_within_bounds()
     gradient, status = run_program(hypergradient_program, goals, starts, as_args(args), cap)
     require_start(status, *starts)
     if not isinstance(status, jax.core.Tracer) and (fault := Status(int(status))) != Status.RUNNING:
@@ -346,23 +356,32 @@ def _method_of(solver: Any) -> BilevelSolver:
     return method
 
 
-def _descent_of(solver: Any, manifold: PyTree) -> tuple[Solver, PyTree]:
-    """The method, and the manifold: that of the call, or else the one in `rbo.riemannian`."""
+def _descent_of(solver: Any, start: Start) -> tuple[Solver, Start]:
+    """The method; and the start, with what `rbo.riemannian` was given unless the call has that."""
     if isinstance(solver, Solver):
-        return solver, manifold
+        return solver, start
     check_optimiser(solver, "solver")
     module = module_of(solver)
     if isinstance(module, BilevelSolver):
         raise TypeError("solver is a bilevel solver, for rbo.solve. Here try rbo.lbfgs().")
     if isinstance(module, Strategy):
         raise TypeError("solver needs only values, so it is for rbo.search. Here try rbo.lbfgs().")
-    if isinstance(module, Riemannian | SelfEvaluating) and manifold is None:
-        manifold = module.manifold
+    if isinstance(module, Projected):
+        solver, (bounds, penalty) = module.tx, module.given.manifold
+        start = start._replace(
+            bounds=bounds if start.bounds is None else start.bounds,
+            penalty=penalty if start.penalty is None else start.penalty,
+        )
+        module = module_of(solver)
+    if isinstance(module, Riemannian | SelfEvaluating) and start.manifold is None:
+        start = start._replace(manifold=module.manifold)
     if isinstance(module, SelfEvaluating):
+        if start.bounds is not None or start.penalty is not None:
+            require_faces(module)
         module = dataclasses.replace(module, manifold=None)
     if isinstance(module, Solver):
-        return module, manifold
-    return OptaxRule(bare_rule(solver, "solver")), manifold
+        return module, start
+    return OptaxRule(bare_rule(solver, "solver")), start
 
 
 def _limits(tol: ArrayLike | None, max_steps: int, progress: bool) -> Limits:

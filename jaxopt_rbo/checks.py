@@ -54,7 +54,7 @@ def check_gradient(
         key: draws the direction. The default is a fixed one.
     """
     objective, chart, directions = _setup(fn, x, args, manifold, key)
-    here = evaluate(objective, chart)
+    _, here = evaluate(objective, chart)
     claimed = here.gradient
     if gradient is not None:
         euclidean = variables_of(as_point(gradient(as_point(x, "x"), *as_args(args)), "gradient"))
@@ -88,7 +88,7 @@ def check_hessian(
     products. The arguments and the bounds are those of `check_gradient`.
     """
     objective, chart, directions = _setup(fn, x, args, manifold, key)
-    _, hessian = linearize(objective, chart)
+    *_, hessian = linearize(objective, chart)
     gradient = jax.grad(lambda point: objective(point)[0])
 
     def error(step: Array) -> Array:

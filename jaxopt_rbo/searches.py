@@ -24,10 +24,9 @@ from jaxopt_rbo.loop.inputs import (
     as_count,
     as_length,
     check_function,
-    require_start,
 )
 from jaxopt_rbo.loop.solution import Solution
-from jaxopt_rbo.loop.statement import Goal
+from jaxopt_rbo.loop.statement import Goal, Start, require_start
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 from jaxopt_rbo.natural.evolution import structured_nes
 from jaxopt_rbo.portfolio import Portfolio
@@ -92,7 +91,7 @@ def search(
     solution = run_search(
         Goal(fn, "fn", has_aux, sources), as_args(args), request, rows, bool(progress)
     )
-    require_start(solution.status_code, (request.x0, request.manifold, "x0"))
+    require_start(solution.status_code, Start(request.x0, request.manifold, "x0"))
     return solution
 
 

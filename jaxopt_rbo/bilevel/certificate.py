@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rbo.bilevel.hypergradient import Hypergradient
+from jaxopt_rbo.bilevel.hypergradient import Hypergradient, faced
 from jaxopt_rbo.bilevel.newton import CAREFUL, CERTIFY, Accuracy
 from jaxopt_rbo.bilevel.upper_verdict import UpperVerdict
 from jaxopt_rbo.descent.solver import Solver
@@ -71,7 +71,7 @@ class Certificate(Termination):
             final=(pending != Status.RUNNING) | self._by_verdict,
         )
         here, checked = oracle.solve(state, state.x, accuracy, False, ~state.running)
-        true, checked = here.inner, checked.at(state.x, here)
+        true, checked = here.inner, checked.at(faced(state.x, here), here)
         if self._by_verdict:
             status = jnp.where(true.ok, state.status, true.status)
             checked = UpperVerdict().review(solver, oracle, checked._replace(status=status))

@@ -41,7 +41,7 @@ class ConfinedLBFGS(LBFGS):
 
     def direction(self, state: State, pairs: Pairs, length: Array) -> Array:
         (reach, last_gradient), gradient = state.memory.learned, state.gradient
-        direction = state.x.project(super().direction(state, pairs, length))
+        direction = state.x.admitted(super().direction(state, pairs, length))
         # Entries whose gradient has died away stand still, unless a dense model couples them.
         model = state.model
         units = 1 if model is None or model.is_dense else model.factor

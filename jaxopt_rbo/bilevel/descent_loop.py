@@ -25,6 +25,7 @@ class Walk(Protocol):
 
     def zero(self, point: Any) -> Array: ...
     def evaluate(self, point: Any, index: Array) -> Any: ...
+    def faced(self, point: Any, here: Any) -> Any: ...
     def start_rule(self, rule: optax.GradientTransformation, point: Any) -> optax.OptState: ...
     def ask(
         self, rule: optax.GradientTransformation, state: optax.OptState, point: Any, here: Any
@@ -93,6 +94,7 @@ class Descent(eqx.Module):
 
         def visit(carry: _Carry) -> _Carry:
             here = walk.evaluate(carry.point, carry.steps)
+            carry = carry._replace(point=walk.faced(carry.point, here))
             grad_norm = norm(here.gradient)
             first = jnp.where(carry.steps == 0, jnp.stack([here.value, grad_norm]), carry.first)
             wanted = (grad_norm > tol) | (carry.steps < self.min_steps)

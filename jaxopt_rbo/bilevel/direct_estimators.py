@@ -58,6 +58,10 @@ class Penalty(Estimator):
     def visit(self, context: StepContext, lower: LowerSolver, blank: Visit) -> Visit:
         if isinstance(lower, ClosedForm):
             raise TypeError("The penalty estimator needs an iterative lower solver.")
+        if context.oracles.y_layout.kinks is not None:
+            raise TypeError(
+                "The penalty estimator, which rbo.rf2sa uses, takes neither y_bounds nor y_penalty."
+            )
         weight = self.weight(context.step) if callable(self.weight) else self.weight
         weight, ratio = (jnp.asarray(a, context.oracles.dtype) for a in (weight, self.ratio))
 

@@ -89,6 +89,7 @@ class Inner(eqx.Module):
             start = start._replace(y=y.moved_to(oracles.y_layout.pack(cold_start)))
         blank = Visit(start, memory.estimator, Counts.zero(), jnp.bool_(False))
         found = self.estimator.visit(context, self.lower, blank).explained()
+        found = found._replace(estimate=found.estimate.with_gradient(x, found.estimate.gradient))
 
         # Inner errors can sustain an oscillation whose size keeps their own tolerance up.
         grad_norm = norm(found.estimate.gradient)

@@ -168,7 +168,7 @@ class HessianSolver(NamedTuple):
 
         def rebuild(work: Work) -> Work:
             hessian, one = (
-                Hessian.of(self.hessian, self.y.project, self.y.dtype),
+                Hessian.of(self.hessian, self.y.project, self.y.dtype, self.y.held),
                 jnp.ones_like(old.condition),
             )
             shift = work.preconditioner.shift
@@ -201,8 +201,9 @@ class HessianSolver(NamedTuple):
     ) -> tuple[CGResult, Work]:
         """Solve `H x = b`. A lane of a `vmap` that is not `enabled` holds up no other."""
         cost, shift = self.problem.cost, work.preconditioner.shift
+        assert shift is not None
         result = cg(
-            self.hessian if shift is None else lambda m: self.hessian(m) + shift.apply(m),
+            lambda m: self.hessian(m) + shift.apply(m),
             b,
             rtol=rtol,
             atol=atol,

@@ -1,6 +1,6 @@
 """The oracle of a bilevel problem: F and its gradient, from inexact inner solves."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -37,10 +37,17 @@ class Cache(NamedTuple):
     """None where certificates are too rare to keep one."""
     careful: Array
     """Whether loose inner solves have proved too loose."""
+    bundle: Any = None
+    """The latest evaluations, where F has kinks."""
 
 
 def as_evaluation(estimate: Estimate) -> Evaluation:
     return Evaluation(estimate.corrected, estimate.aux, estimate.gradient, estimate)
+
+
+def faced(x: Chart, here: Evaluation) -> Chart:
+    """The chart of the entries of x that its bounds leave free."""
+    return x.facing(here.inner.full_gradient)[0]
 
 
 class Hypergradient(Oracle):
@@ -63,6 +70,12 @@ class Hypergradient(Oracle):
         return Cache(None, jnp.bool_(True))
 
     def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
+        accuracy, x = self.accuracy(state, step), state.x.moved_to(state.x.move(step))
+        there, state = self.solve(state, x, accuracy, state.task <= Task.JUMP, state.running)
+        return faced(x, there), there, state
+
+    def accuracy(self, state: State, step: Array) -> Accuracy:
+        """What the state's task needs of the point that `step` leads to."""
         trying, careful = state.task == Task.TRY, state.cache.careful
         forecast = -dot(state.gradient, step)
         # A jump can change the lower problem so much that nothing less than a certificate holds.
@@ -71,7 +84,7 @@ class Hypergradient(Oracle):
         sharp = certifies & (state.model is not None)
         finishes, usual = state.task == Task.FINISH, jnp.where(careful, CAREFUL, LOOSE)
         unclaimed = jnp.abs(dot(state.gradient, state.direction))
-        accuracy = Accuracy(
+        return Accuracy(
             level=jnp.where(certifies, CERTIFY, jnp.where(finishes, FINISH, usual)),
             relative=jnp.where(sharp, 0.01, jnp.where(finishes, 1, jnp.where(careful, 0.1, 0.3))),
             tol=jnp.where(state.progress.target < jnp.inf, state.progress.target, 0),
@@ -80,8 +93,6 @@ class Hypergradient(Oracle):
             final=(state.limit != Status.RUNNING) | (state.model is not None),
             max_passes=jnp.where(trying, _TRIAL_PASSES, MAX_PASSES),
         )
-        x = state.x.moved_to(state.x.move(step))
-        return x, *self.solve(state, x, accuracy, state.task <= Task.JUMP, state.running)
 
     def sample(self, state: State, step: Array) -> tuple[Chart, Evaluation, Counts]:
         x, value = state.x.moved_to(state.x.move(step)), self.precision.cancellation(state.value)
@@ -98,7 +109,8 @@ class Hypergradient(Oracle):
             is_aside=True,
         )
         # After a long step the correction can be all error, and must not pass for a gain.
-        return x, there._replace(value=jnp.maximum(there.value, there.inner.value)), aside.counts
+        there = there._replace(value=jnp.maximum(there.value, there.inner.value))
+        return faced(x, there), there, aside.counts
 
     def solve(
         self,

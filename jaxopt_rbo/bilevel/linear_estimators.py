@@ -195,6 +195,9 @@ class _LinearWalk:
         residual = y.project(hessian(point) - u)
         return _Quadratic(dot(point, residual - u) / 2, residual)
 
+    def faced(self, point: Array, here: _Quadratic) -> Array:
+        return point
+
     def start_rule(self, rule: optax.GradientTransformation, point: Array) -> optax.OptState:
         return rule.init(point)
 

@@ -17,8 +17,8 @@ from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.loop.statement import Statement, run_program, with_constants
-from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.manifolds.layout import Layout, variables_of, zero_coordinates
+from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.manifolds.layout import variables_of, zero_coordinates
 
 
 class LinkState(NamedTuple):
@@ -53,9 +53,10 @@ class Link(eqx.Module):
 
     def init(self, params: PyTree) -> LinkState:
         x, y = as_params(params, "params"), [jnp.copy(leaf) for leaf in variables_of(self.y0)]
-        Layout.of(x, self.problem.x_manifold, "params").require(x)
-        layout, v = Layout.of(self.y0, self.problem.y_manifold, "y0"), zero_coordinates(y, x)
-        layout.require(self.y0)
+        starts = self.problem.starts(x, self.y0, "params", "y0")
+        for start in starts:
+            start.require()
+        layout, v = starts[1].layout(), zero_coordinates(y, x)
         unknown, running = jnp.full((), jnp.inf, v.dtype), jnp.int32(Status.RUNNING)
         memory = self.inner.empty_memory(y, v)
         return LinkState(
@@ -83,9 +84,13 @@ def _link(statement: Statement, inner: Inner, state: LinkState) -> tuple[PyTree,
     oracles = Oracles(statement)
 
     def run() -> tuple[PyTree, LinkState]:
-        chart, y = oracles.x_chart(oracles.start[0]), oracles.y_chart(oracles.start[1])
+        chart, y = oracles.unbounded_chart(oracles.start[0]), oracles.y_chart(oracles.start[1])
         found = inner.visit(oracles, chart, y, state.memory, state.steps, jnp.bool_(True))
         h = found.estimate
+        if oracles.x_layout.kinks is not None:
+            # A first link cannot keep x inside, but must not pass a chain that does not.
+            inside = oracles.x_layout.contains(chart.point)
+            h = h._replace(status=first_status((inside, h.status), otherwise=Status.INVALID_START))
         # A fixed number of linear steps leaves the system unfinished by design.
         trusted = found.usable & (h.ok | (h.status == Status.LINEAR_NOT_CONVERGED))
         point, memory = select(trusted, (h.y.point, found.memory), (y.point, state.memory))

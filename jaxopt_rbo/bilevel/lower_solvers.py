@@ -1,5 +1,6 @@
 """Ways to move y towards the lower solution. `Descent` is one too."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxopt_rbo.descent.termination import GradientNorm
 from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.face import Face
 from jaxopt_rbo.manifolds.layout import as_point, variables_of
 
 Conclusion = Callable[[Chart, Any, Descended], Result]
@@ -35,6 +37,10 @@ class LowerWalk:
 
     def evaluate(self, point: Chart, index: Array) -> Any:
         return self._evaluate(self.context.draw(LOWER_STEP, index), point)
+
+    def faced(self, point: Chart, here: Any) -> Chart:
+        """The chart of the entries that an evaluation leaves free."""
+        return point if point.held is None else here.y
 
     def start_rule(self, rule: optax.GradientTransformation, point: Chart) -> optax.OptState:
         return rule.init(self._layout.tangent_tree(point.point))
@@ -73,8 +79,11 @@ class Minimizing(eqx.Module):
         blank: Result,
     ) -> Result:
         oracles, first = context.oracles, jnp.int32(0)
-        function = walk.evaluate(start, first).function
-        objective = Smooth(function, oracles.y_layout, oracles.dtype, oracles.precision)
+        here = walk.evaluate(start, first)
+        start, layout = walk.faced(start, here), oracles.y_layout
+        if isinstance(start, Face):
+            layout = dataclasses.replace(layout, kinks=start.kinks)
+        objective = Smooth(here.function, layout, oracles.dtype, oracles.precision)
         cap = jnp.where(context.enabled, inner_cap(self.max_steps, context), 0)
         rule = GradientNorm(inner_tolerance(self.tol, context))
         end, _ = run(
@@ -110,7 +119,9 @@ class ClosedForm(eqx.Module):
         pairs = zip(oracles.y_layout.pack(leaves), start.point, strict=True)
         y = start.moved_to([a.astype(b.dtype) for a, b in pairs])
         here, yes = walk.evaluate(y, jnp.int32(0)), jnp.bool_(True)
-        return conclude(y, here, Descended(norm(here.gradient), jnp.int32(1), yes, ~yes))
+        return conclude(
+            walk.faced(y, here), here, Descended(norm(here.gradient), jnp.int32(1), yes, ~yes)
+        )
 
 
 LowerSolver = Descent | Minimizing | ClosedForm

@@ -110,7 +110,7 @@ class _MaxValue(Oracle):
         )
         gradients, products = end.counts
         found = _Maximum(end.x.point, end.grad_norm, end.memory, end.model, status, last.checked)
-        there = evaluate(
+        _, there = evaluate(
             lambda x: upper.finish(upper.data, upper.features(upper.data, x), found.y), x
         )
         return (

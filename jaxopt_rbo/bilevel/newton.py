@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
+from jaxopt_rbo.bilevel.face_search import find_face
 from jaxopt_rbo.bilevel.hessian_solver import UNCAPPED, HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.bilevel.symmetry import probe_flat_directions
@@ -20,6 +21,8 @@ from jaxopt_rbo.linalg.cg import CGFlag, CGResult, Plateau
 from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.loop.status import Status, first_status, is_any, linear_status
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.face import Face
+from jaxopt_rbo.manifolds.kinks import Contact
 from jaxopt_rbo.manifolds.packing import Leaves
 
 LOOSE, CAREFUL, FINISH, CERTIFY = range(4)
@@ -75,6 +78,8 @@ class Estimate(NamedTuple):
     y_change: Array | None = None
     v_change: Array | None = None
     """Where products are dear: the last solutions of CG, which the next ones start along."""
+    whole_gradient: Array | None = None
+    """If x has bounds: the gradient, with the entries that they hold, which are zero otherwise."""
 
     @classmethod
     def blank(cls, oracles: Oracles, x: Leaves, y: Leaves, v: Array) -> Estimate:
@@ -85,7 +90,15 @@ class Estimate(NamedTuple):
         chart, aux = oracles.y_chart(y), oracles.blank_aux()
         return cls(
             chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, no, running
-        )
+        )._replace(whole_gradient=oracles.x_layout.kinks and gradient)
+
+    def with_gradient(self, x: Chart, gradient: Array) -> Estimate:
+        whole = None if self.whole_gradient is None else gradient
+        return self._replace(gradient=x.facing(gradient)[1], whole_gradient=whole)
+
+    @property
+    def full_gradient(self) -> Array:
+        return self.gradient if self.whole_gradient is None else self.whole_gradient
 
     def recycling(self, oracles: Oracles) -> Estimate:
         """With room for the last changes, if the product that tries one is likely to repay."""
@@ -184,7 +197,13 @@ class Newton:
     def _try(self, state: _State) -> _State:
         """Evaluate the lower objective at the trial y; go on from there, or shorten the step."""
         y = state.trial
+        if isinstance(base := state.step.base.chart, Face):
+            was_cut = (state.passes > 0) & jnp.any(y.contact != base.contact)
+            wanted = ~state.done & ((state.passes == 0) | was_cut)
+            y, work = find_face(self.problem, self.problem.admitted(y), state.work, was_cut, wanted)
+            state = state._replace(work=work)
         lower = self.problem.lower(y)
+        y = lower.y
         here = Sample(
             y, lower.value, norm(lower.gradient), jnp.maximum(norm(y.extent()), norm(state.start))
         )
@@ -214,8 +233,12 @@ class Newton:
         # A certificate nudges y by its last bit, so that rounding errors show as a change of h.
         sign = 1 - 2 * (state.passes % 2)
         nudge = jnp.where(self.certifying & (state.step.fraction == 1), sign, 0)
-        point = [y + nudge.astype(y.dtype) * jnp.finfo(y.dtype).eps * y for y in state.step.trial()]
-        return state.trial.moved_to(point)
+        base, exact = state.step.base.chart, state.step.trial()
+        point = [y + nudge.astype(y.dtype) * jnp.finfo(y.dtype).eps * y for y in exact]
+        if isinstance(base, Face):
+            rests = base.packing.from_vector(base.moved_to(exact).contact != Contact.NONE)
+            point = list(map(jnp.where, rests, exact, point, strict=True))
+        return base.moved_to(point)
 
     def _advance(self, state: _State, here: Sample, lower: Lower, enabled: Array) -> _State:
         """At an accepted y: measure h if y is near its solution; stop, or plan the next step."""
@@ -368,7 +391,8 @@ class Newton:
         usable = solve.flag <= CGFlag.UNFINISHED
         v = jnp.where(usable, v + solve.x, 0)
 
-        gradient = self.problem.hypergradient(upper, lower, v)
+        whole = self.problem.hypergradient(upper, lower, v)
+        gradient = self.problem.x.facing(whole)[1]
         value = upper.value - dot(v, lower.gradient)
         error, length = norm(gradient - old.gradient), norm(gradient)
         steady = (error <= jnp.maximum(accuracy.relative * length, (accuracy.tol - length) / 2)) & (
@@ -382,6 +406,7 @@ class Newton:
                 value=upper.value,
                 corrected=value,
                 gradient=jnp.where(finite & usable, gradient, jnp.nan),
+                whole_gradient=None if old.whole_gradient is None else whole,
                 aux=upper.aux,
                 error=jnp.where(jnp.isnan(error), jnp.inf, error),
                 linear_norm=solve.residual_norm,

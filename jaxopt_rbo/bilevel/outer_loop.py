@@ -101,7 +101,7 @@ class OuterLoop(BilevelSolver, StepRule):
         state = job.begin(self.default_max_steps)
         memory = state.memory._replace(method=saved.memory)
         state = state._replace(steps=saved.steps - 1, memory=memory)
-        here, step, memory, counts, fault = self.plan(job.oracle, state, state.x)
+        here, step, memory, counts, fault, _ = self.plan(job.oracle, state, state.x)
         moved = state.x.move(step, self.exponential), here.inner.y.point, memory.method
         kept = select(
             state.running & (fault == Status.RUNNING), moved, (*oracles.start, saved.memory)

@@ -17,7 +17,7 @@ class Bilevel(eqx.Module):
     """Minimise `upper(x, y, *args)` over x, where y minimises `lower(x, y, *args)`.
 
     Both objectives return a scalar. The lower one must be twice differentiable, with an isolated
-    minimum in y.
+    minimum in y. Kinks go in `y_bounds` and `y_penalty`.
 
     Args:
         upper: the outer objective f.
@@ -26,12 +26,19 @@ class Bilevel(eqx.Module):
             `(path, leaf) -> manifold`. Leaves that it does not name are on the manifold that their
             Equinox module declares, or else Euclidean.
         y_manifold: the same for y.
+        x_bounds: a pair `(low, high)`, as `rbo.minimize` takes it.
+        y_bounds: the same for y; or a function `(x, *args) -> (low, high)`.
+        y_penalty: a term to add to `lower`, as `rbo.minimize` takes it; or a function that returns
+            one, such as `lambda x, *args: rbo.L1(jnp.exp(x))`.
     """
 
     upper: Callable[..., Any]
     lower: Callable[..., Any]
     x_manifold: PyTree = None
     y_manifold: PyTree = None
+    x_bounds: Any = eqx.field(default=None, kw_only=True)
+    y_bounds: Any = eqx.field(default=None, kw_only=True)
+    y_penalty: PyTree = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         for name, fn in (("upper", self.upper), ("lower", self.lower)):
@@ -47,7 +54,10 @@ class Bilevel(eqx.Module):
         ]
 
     def starts(self, x: PyTree, y: PyTree, x_name: str, y_name: str) -> list[Start]:
-        return [Start(x, self.x_manifold, x_name), Start(y, self.y_manifold, y_name)]
+        return [
+            Start(x, self.x_manifold, x_name, self.x_bounds, prefix="x_"),
+            Start(y, self.y_manifold, y_name, self.y_bounds, self.y_penalty, "y_"),
+        ]
 
 
 class LevelBatches(NamedTuple):

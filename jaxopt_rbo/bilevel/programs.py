@@ -5,7 +5,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
-from jaxopt_rbo.bilevel.derivatives import with_implicit_derivatives
+from jaxopt_rbo.bilevel.derivatives import Resting, with_implicit_derivatives
 from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, Work
 from jaxopt_rbo.bilevel.newton import CERTIFY, Accuracy, Estimate, Newton
 from jaxopt_rbo.bilevel.oracles import Oracles, Slice
@@ -36,22 +36,29 @@ def solve_program(
     oracles = Oracles(statement.interleaved(takes_any_order(method)), key, fresh)
     oracles.require_gradient()
 
-    def solve() -> Solution:
+    def solve() -> tuple[Solution, Resting]:
         job = method.job(oracles, limits.tol)
         end, history = run(*job, job.begin(limits.max_steps), history_steps, limits.bar)
-        return solution_of(method, end, history)
+        at_kink = end.cache.bundle and end.cache.bundle.at_kink
+        return solution_of(method, end, history), Resting(
+            end.x.contact, end.here.inner.y.contact, at_kink
+        )
 
-    return with_implicit_derivatives(oracles, *run_frozen(solve, method.together), has_aux)
+    (solution, resting), sources = run_frozen(solve, method.together)
+    return with_implicit_derivatives(oracles, solution, sources, has_aux, resting=resting)
 
 
 def solution_of(method: BilevelSolver, end: State, history: History | None) -> Solution:
     estimate, spent = end.here.inner, is_any(end.status, *UNCLAIMED)
     checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
+    grad_norm = norm(estimate.gradient)
+    if (bundle := end.cache.bundle) is not None:
+        grad_norm = jnp.where(bundle.at_kink, bundle.least, grad_norm)
     return Solution.of(end.report, end.x.point, history).replace(
         y=estimate.y.point,
         # The correction sharpens a checked value, but can ruin one whose inner solves failed.
         value=jnp.where(estimate.ok & checked, estimate.corrected, estimate.value),
-        grad_norm=norm(estimate.gradient),
+        grad_norm=grad_norm,
         lower_grad_norm=estimate.lower_norm,
         linear_residual=estimate.linear_norm,
         aux=estimate.aux,
@@ -66,7 +73,10 @@ def hypergradient_program(statement: Statement, cap: Array) -> tuple[PyTree, Arr
 
     def solve() -> tuple[PyTree, Array]:
         valid = oracles.x_layout.contains(x) & oracles.y_layout.contains(y)
-        chart, v = oracles.x_chart(x), jnp.zeros(sum(leaf.size for leaf in y), oracles.dtype)
+        chart, v = (
+            oracles.unbounded_chart(x),
+            jnp.zeros(sum(leaf.size for leaf in y), oracles.dtype),
+        )
         wanted = Accuracy(CERTIFY, relative=oracles.precision.eps**0.6, max_passes=cap)
         work = Work(Preconditioner.of(oracles), Counts.zero())
         newton = Newton(Slice(oracles, chart), wanted)

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
+from jaxopt_rbo.bilevel.bundle import PiecewiseHypergradient
 from jaxopt_rbo.bilevel.confined import ConfinedLBFGS
 from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, UserPreconditioner
 from jaxopt_rbo.bilevel.hypergradient import Cache, RefinedHypergradient
@@ -58,7 +59,8 @@ class ImplicitLBFGS(BilevelSolver):
     def job(self, oracles: Oracles, tol: Array | None) -> Job:
         if not oracles.whole:
             raise TypeError("A line search cannot use sampled batches. Try rbo.damped_soba().")
-        oracle = RefinedHypergradient(oracles, self.preconditioner)
+        kind = RefinedHypergradient if oracles.y_layout.kinks is None else PiecewiseHypergradient
+        oracle = kind(oracles, self.preconditioner)
         return Job(
             LineSearchMethod(ConfinedLBFGS(self.memory_size)), oracle, upper_termination(tol)
         )
@@ -75,10 +77,14 @@ class ImplicitLBFGS(BilevelSolver):
         state = state._replace(
             here=state.here._replace(inner=state.here.inner._replace(v=v)),
             memory=state.memory._replace(pairs=pairs, learned=box),
-            cache=Cache(Preconditioner.of(oracles, preconditioner), careful),
+            cache=Cache(Preconditioner.of(oracles, preconditioner), careful, state.cache.bundle),
         )
         end, _ = run(*job, state, moves=1)
-        found, (pairs, _, _, box), (preconditioner, careful) = end.here.inner, end.memory, end.cache
+        found, (pairs, _, _, box), (preconditioner, careful, _) = (
+            end.here.inner,
+            end.memory,
+            end.cache,
+        )
         memory = SavedSearch(
             found.v, pairs, preconditioner.saved(), end.progress, careful, box.reach
         )

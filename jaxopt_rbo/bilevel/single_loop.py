@@ -24,7 +24,9 @@ from jaxopt_rbo.manifolds.layout import zero_coordinates
 def directions(context: StepContext, y: Chart, v: Array) -> tuple[Visit, Lower, Array, Array]:
     """The estimate at (x, y, v), the lower objective there, `H v` and the residual `H v - u`."""
     problem = context.draw(CROSS)
-    upper, lower = problem.upper(y), problem.lower(y)
+    lower = problem.lower(y)
+    y, v = lower.y, v if y.held is None else lower.y.project(v)
+    upper = problem.upper(y)
     product = y.project(lower.hessian(v))
     residual = product - upper.gradient
     lower_norm, linear_norm = norm(lower.gradient), norm(residual)
@@ -32,11 +34,11 @@ def directions(context: StepContext, y: Chart, v: Array) -> tuple[Visit, Lower, 
     estimate = Estimate.blank(context.oracles, context.x.point, y.point, v)._replace(
         value=value,
         corrected=value,
-        gradient=problem.hypergradient(upper, lower, v),
         aux=upper.aux,
         lower_norm=lower_norm,
         linear_norm=linear_norm,
     )
+    estimate = estimate.with_gradient(context.x, problem.hypergradient(upper, lower, v))
     return (
         Visit(estimate, None, Counts(*[jnp.int32(1)] * 4), jnp.bool_(True)),
         lower,
@@ -71,7 +73,7 @@ class AdaptiveSingleLoop(OuterLoop):
     ) -> tuple[Visit, Array]:
         context = StepContext(oracles, x, step, jnp.zeros(()), enabled, self.exponential)
         found, lower, _, residual = directions(context, y, memory.v)
-        h = found.estimate
+        h, y = found.estimate, lower.y
         sums = jnp.hypot(memory.sums, jnp.stack([norm(h.gradient), h.lower_norm, h.linear_norm]))
         a, b, c = jnp.hypot(sums, self.initial.astype(sums.dtype))
         moved, m = context.move(y, -lower.gradient / b), jnp.maximum(b, c)
@@ -88,9 +90,12 @@ _WINDOW = 0.02
 
 
 def running_mean(
-    context: StepContext, mean: Chart, lead: Array, step: Array
+    context: StepContext, mean: Chart, y: Chart, lead: Array, step: Array
 ) -> tuple[Chart, Array]:
     """The mean after it has taken in the point that `lead` leads to, and the way left to that."""
+    if y.held is not None:
+        # A mean would rest on no kink, so y, the point that the last lead led to, goes on alone.
+        return context.move(y, lead), jnp.zeros_like(lead)
     share = 1 / (1 + _WINDOW * step.astype(lead.dtype))
     moved = context.move(mean, share * mean.project(lead))
     return moved, moved.project((1 - share) * lead)
@@ -126,7 +131,7 @@ class CurvatureSingleLoop(OuterLoop):
         context = StepContext(oracles, x, step, jnp.zeros(()), enabled, False)
         mean, y = y, context.move(y, memory.lead)
         found, lower, product, residual = directions(context, y, y.project(memory.v))
-        h = found.estimate
+        h, y = found.estimate, lower.y
 
         def probe(carry: tuple[Array, Counts]) -> tuple[Array, Counts]:
             def power(_: Array, p: Array) -> Array:
@@ -148,8 +153,8 @@ class CurvatureSingleLoop(OuterLoop):
                 memory.velocities, (lower.gradient, residual), strict=True
             )
         )
-        lead = memory.lead + dy / jnp.maximum(1, norm(dy) / jnp.maximum(norm(y.extent()), 1))
-        moved, lead = running_mean(context, mean, lead, step)
+        way = dy / jnp.maximum(1, norm(dy) / jnp.maximum(norm(y.extent()), 1))
+        moved, lead = running_mean(context, mean, y, memory.lead + way, step)
         v = moved.project(memory.v + dv)
         pending, outer = step_in_chart(
             self.outer,

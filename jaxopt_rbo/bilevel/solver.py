@@ -5,8 +5,6 @@ import functools
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
@@ -106,7 +104,8 @@ def _update(
     step = functools.partial(solver.advance, oracles, state)
     advice = "A bilevel solver's update cannot be differentiated. Differentiate rbo.solve instead."
     *new, memory, report = without_derivatives(step, advice, solver.together)
-    dx, dy = jax.tree.map(jnp.subtract, tuple(new), oracles.start)
+    dx = oracles.x_chart(oracles.start[0]).displacement(new[0])
+    dy = oracles.y_chart(oracles.given_y).displacement(new[1])
     moves = oracles.x_layout.tangent_tree(dx), oracles.y_layout.tangent_tree(dy)
     return moves, state.after(report, memory)
 

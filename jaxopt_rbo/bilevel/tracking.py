@@ -125,7 +125,7 @@ class DampedSingleLoop(OuterLoop):
         mean, y = y, context.move(y, memory.lead)
         v = y.project(memory.v)
         found, lower, product, residual = directions(context, y, v)
-        h, u = found.estimate, product - residual
+        h, u, y, v = found.estimate, product - residual, lower.y, found.estimate.v
         curvature, products = memory.curvature.measured(y, lower, step, enabled)
         t, is_damped = step.astype(v.dtype), curvature.is_indefinite(step)
         fading = jax.lax.rsqrt(1 + t / jnp.where(is_damped, _NETWORK_DELAY, _DELAY).astype(t.dtype))
@@ -139,7 +139,7 @@ class DampedSingleLoop(OuterLoop):
         else:
             given = lower.value, lower.gradient, lower.function
             dy, lower_state = step_in_chart(self.lower, memory.lower, oracles.y_layout, y, *given)
-        moved, lead = running_mean(context, mean, memory.lead + dy, step)
+        moved, lead = running_mean(context, mean, y, memory.lead + dy, step)
 
         # No more of H v is taken off than shortens v, whatever curvature this batch has.
         share = jnp.clip(divide(dot(v, product), dot(product, rates * product)), 0, 1)

@@ -54,6 +54,7 @@ class Unrolled(Estimator):
             def step(carry: tuple[Chart, optax.OptState], index: Array) -> tuple[PyTree, Array]:
                 y, state = carry
                 here = walk.evaluate(y, index)
+                y = walk.faced(y, here)
                 gradient, state = jax.tree.map(_guarded, (here.gradient, state))
                 update, state = walk.ask(lower.rule, state, y, here._replace(gradient=gradient))
                 seen = jax.lax.stop_gradient((here.value, here.gradient))
@@ -83,7 +84,7 @@ class Unrolled(Estimator):
         first, middle, final = rows[0, 0], rows[self.steps // 2, 0], rows[-1, 0]
         finished = self.is_whole_training & (middle - final <= first - middle)
         end = Descended(rows[-1, 1], jnp.int32(self.steps), finished, rose, self.last)
-        found = found_after(blank, y, value, aux, context.x.gradient(euclidean), end)
+        found = found_after(blank, y, value, aux, Chart.gradient(context.x, euclidean), end)
         return found._replace(counts=found.counts.plus(upper_gradients=1, cross_products=self.last))
 
 

@@ -59,13 +59,14 @@ class SelfEvaluating(eqx.Module):
         value_fn: Callable[..., Any] | None = None,
         args: PyTree = (),
         has_aux: bool = False,
+        nonsmooth: tuple[Any, PyTree] = (None, None),
         **extra_args: Any,
     ) -> tuple[PyTree, SolverState]:
         """The displacement of one step. The incoming `updates` are not read."""
         if params is None or value_fn is None:
             raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
         goal = Goal(bind_keywords(value_fn, extra_args), "value_fn", has_aux)
-        start = Start(as_params(params, "params"), self.manifold, "params")
+        start = Start(as_params(params, "params"), self.manifold, "params", *nonsmooth)
         solver = dataclasses.replace(self, manifold=None)
         return run_program(_update, [goal], [start], as_args(args), solver, state)
 
@@ -77,7 +78,7 @@ def _update(
     solver = dataclasses.replace(solver, manifold=statement.manifolds[0])
     fresh = jax.eval_shape(solver.first_state, statement.points[0])
     point, memory, report = solver.advance(objective, objective.start, with_modules(state, fresh))
-    moves = jax.tree.map(jnp.subtract, point, objective.start)
+    moves = objective.chart(objective.start).displacement(point)
     return objective.layout.tangent_tree(moves), without_modules(state.after(report, memory))
 
 

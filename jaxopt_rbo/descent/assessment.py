@@ -51,8 +51,9 @@ def seems_done(state: State, precision: Precision) -> Array:
 def assess(precision: Precision, state: State, model: NewtonModel, solved: Array) -> Assessment:
     record, eps = state.record, precision.eps
     gain = jnp.where(solved & jnp.isfinite(model.gain), model.gain, jnp.inf)
-    own = jnp.where(model.pinned, 0, state.x.magnitudes())
-    first = jnp.where(model.pinned, 0, record.start_magnitudes)
+    pinned = model.pinned if (held := state.x.held) is None else model.pinned | held
+    own = jnp.where(pinned, 0, state.x.magnitudes())
+    first = jnp.where(pinned, 0, record.start_magnitudes)
     vectors = model.step, own, first
     short = precision.is_short(*vectors, model.units)
     length, size, first_size = (norm(vector / model.units) for vector in vectors)

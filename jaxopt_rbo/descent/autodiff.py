@@ -37,13 +37,20 @@ def value_and_gradient(fn: Function, point: Leaves) -> tuple[tuple[Array, PyTree
         return fn(point), unravel(slopes.astype(flat.dtype))
 
 
-def evaluate(fn: Function, x: Chart) -> Evaluation:
+def evaluate(fn: Function, x: Chart) -> tuple[Chart, Evaluation]:
+    """The chart of the entries that are free to move, and the evaluation in it."""
     (value, aux), euclidean = value_and_gradient(fn, x.point)
-    return Evaluation(value, aux, x.gradient(euclidean))
+    x, gradient = x.facing(Chart.gradient(x, euclidean))
+    return x, Evaluation(value, aux, gradient)
 
 
-def second_order(fn: Function, x: Chart) -> tuple[Evaluation, Operator] | None:
-    """The evaluation and exact Hessian products, not yet projected; None if JAX has none."""
+def second_order(
+    fn: Function, x: Chart, faced: bool = False
+) -> tuple[Chart, Evaluation, Operator] | None:
+    """`evaluate`, and exact Hessian products, not yet projected; None if JAX has none.
+
+    A chart that is `faced` keeps the free entries that it has.
+    """
 
     def gradient(point: Leaves) -> tuple[Leaves, tuple[Array, PyTree]]:
         return value_and_gradient(fn, point)[::-1]
@@ -64,18 +71,22 @@ def second_order(fn: Function, x: Chart) -> tuple[Evaluation, Operator] | None:
             jax.eval_shape(product, x.point)
         except NO_RULE:
             continue
-        return Evaluation(value, aux, x.gradient(euclidean)), x.hessian(euclidean, product)
+        face, slopes = x.facing(Chart.gradient(x, euclidean))
+        face = x if faced else face
+        return face, Evaluation(value, aux, slopes), face.hessian(euclidean, product)
     return None
 
 
-def linearize(fn: Function, x: Chart) -> tuple[Evaluation, Operator]:
+def linearize(fn: Function, x: Chart, faced: bool = False) -> tuple[Chart, Evaluation, Operator]:
     """`second_order`, or else products by differences of gradients."""
-    if exact := second_order(fn, x):
+    if exact := second_order(fn, x, faced):
         return exact
-    here, sizes, spacing = evaluate(fn, x), x.magnitudes(), float(jnp.finfo(x.dtype).eps) ** 0.5
+    face, here = evaluate(fn, x)
+    x, sizes, spacing = x if faced else face, x.magnitudes(), float(jnp.finfo(x.dtype).eps) ** 0.5
 
     def gradient_at(step: Array) -> tuple[Array, None]:
-        return x.mirror(step, evaluate(fn, x.moved_to(x.move(step))).gradient), None
+        target, there = evaluate(fn, x.moved_to(x.move(step)))
+        return x.continued(target, step, there.gradient), None
 
     magnitudes = jnp.where(sizes > 0, sizes, 1)
-    return here, lambda m: difference(gradient_at, here, m, magnitudes, spacing, None)[0]
+    return x, here, lambda m: difference(gradient_at, here, m, magnitudes, spacing, None)[0]

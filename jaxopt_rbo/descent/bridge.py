@@ -18,6 +18,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.flat_rule import ask_rule, module_of
+from jaxopt_rbo.descent.projected import Projected
 from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import is_half, norm, widened
 from jaxopt_rbo.linalg.meshes import in_automatic_axes, in_turn, spec_of
@@ -33,7 +34,11 @@ _PASSING_WRAPPERS = "._accumulation", "._combining", "._conditionality", "._inje
 
 
 def riemannian(
-    tx: optax.GradientTransformation, manifold: PyTree = None
+    tx: optax.GradientTransformation,
+    manifold: PyTree = None,
+    *,
+    bounds: Any = None,
+    penalty: PyTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Make an optax optimiser respect manifolds. Euclidean gradients go in, as before.
 
@@ -52,13 +57,19 @@ def riemannian(
         manifold: one manifold for every leaf, a pytree prefix of manifolds, or a rule
             `(path, leaf) -> manifold`. Other leaves are on the manifold that their Equinox module
             declares, or else Euclidean.
+        bounds: as for `rbo.minimize`. Each step is cut at them.
+        penalty: as for `rbo.minimize`. Leave it out of the loss that you differentiate.
     """
     check_optimiser(tx, "tx")
     if any(map(eqx.is_array, jax.tree.leaves(manifold))):
         manifold = Sealed(manifold)
     if isinstance(method := module_of(tx), SelfEvaluating):
-        return as_transformation(dataclasses.replace(method, manifold=manifold))
-    return as_transformation(Riemannian(tx, manifold))
+        tx = as_transformation(dataclasses.replace(method, manifold=manifold))
+    else:
+        tx = as_transformation(Riemannian(tx, manifold))
+    if bounds is None and penalty is None:
+        return tx
+    return as_transformation(Projected(tx, Sealed((bounds, penalty))))
 
 
 def bare_rule(tx: Any, name: str) -> optax.GradientTransformation:
@@ -66,6 +77,8 @@ def bare_rule(tx: Any, name: str) -> optax.GradientTransformation:
     check_optimiser(tx, name)
     if isinstance(module := module_of(tx), SelfEvaluating):
         raise TypeError(f"{name} must be a step rule, not a solver that evaluates the objective.")
+    if isinstance(module, Projected):
+        raise TypeError(f"{name} cannot have bounds or a penalty. Give them to rbo.Bilevel.")
     return module.tx if isinstance(module, Riemannian) else tx
 
 

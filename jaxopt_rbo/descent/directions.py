@@ -1,6 +1,7 @@
 """The directions that a line search can follow. Each is made from recent steps, as `Pairs`."""
 
 import abc
+import functools
 from typing import ClassVar
 
 import equinox as eqx
@@ -8,11 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.descent.active_set import step_among_kinks
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State
+from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.face import Face
 
 LONGEST = 4.0**8
 
@@ -76,7 +80,9 @@ class LBFGS(Direction):
 
     def direction(self, state: State, pairs: Pairs, length: Array) -> Array:
         if (model := state.model) is None:
-            return pairs.direction(state.gradient, length)
+            if not isinstance(state.x, Face):
+                return pairs.direction(state.gradient, length)
+            model = Curvature(jnp.ones_like(state.gradient), jnp.bool_(False))
         # A dense model has the right scale; a diagonal one takes it from the newest pair.
         scale = jnp.ones_like(length)
         if not model.is_dense:
@@ -89,7 +95,13 @@ class LBFGS(Direction):
             # Old pairs have normal parts, which such a model would turn into the tangent space.
             return scale * state.x.project(model.apply(state.x.project(v)))
 
-        direction = pairs.direction_from(first_guess, state.gradient)
+        newton = functools.partial(pairs.direction_from, first_guess)
+        if isinstance(state.x, Face):
+            direction = step_among_kinks(
+                state.x, state.gradient, newton, scale * model.units() ** 2
+            )
+        else:
+            direction = newton(state.gradient)
         return state.x.shortened(direction)
 
 

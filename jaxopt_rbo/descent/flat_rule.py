@@ -147,7 +147,9 @@ def step_in_chart(
         return rule.update(gradient, state, outer_step=outer_step)
     tree = layout.tangent_tree(x.parts(gradient))
     extra_args = {"value": value, "grad": tree}
-    if function is not None:
+    if x.held is not None:
+        extra_args["value_fn"] = no_line_search
+    elif function is not None:
         extra_args["value_fn"] = lambda point: function(layout.pack(point))[0]
     else:
         extra_args["value_fn"] = _no_function
@@ -155,6 +157,10 @@ def step_in_chart(
     updates, new = ask_rule(rule, tree, state, point, manifolds, extra_args)
     new = jax.tree.map(lambda a, old: jnp.asarray(a, jnp.result_type(old)), new, state)
     return x.project(x.flatten(layout.pack(updates))), new
+
+
+def no_line_search(point: PyTree, *args: Any, **kwargs: Any) -> Array:
+    raise TypeError("Optax's line searches do not see bounds or penalties. Use rbo.lbfgs().")
 
 
 def _no_function(point: PyTree) -> Array:

@@ -27,7 +27,9 @@ from jaxopt_rbo.linalg.meshes import symmetric_solve, typed_like, varying_along,
 from jaxopt_rbo.loop.tracing import full_precision
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.face import Face
 from jaxopt_rbo.manifolds.interleaving import Interleaving
+from jaxopt_rbo.manifolds.kinks import Contact, Kinks
 from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves, Packing
 
@@ -46,11 +48,39 @@ class Found(NamedTuple):
     packing: Packing | None = None
     """The order of the coordinates, if the packs are not just joined."""
     cost: Cost = FREE
+    kinks: Kinks | None = None
+    contact: Array | None = None
+    """The `Contact` of each entry with those. The rule moves only the entries that have none."""
 
     @classmethod
-    def at(cls, point: Leaves, layout: Layout, trusted: Array, cost: Cost = FREE) -> Found:
-        packing = layout.packing if isinstance(layout.packing, Interleaving) else None
-        return cls(point, _frozen(layout.pack_manifolds), trusted, packing=packing, cost=cost)
+    def at(
+        cls,
+        point: Leaves,
+        layout: Layout,
+        trusted: Array,
+        cost: Cost = FREE,
+        contact: Array | None = None,
+    ) -> Found:
+        is_joined = contact is None and not isinstance(layout.packing, Interleaving)
+        packing, manifolds = None if is_joined else layout.packing, _frozen(layout.pack_manifolds)
+        arrays, rest = eqx.partition(layout.kinks, eqx.is_array)
+        kinks = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+        return cls(point, manifolds, trusted, False, packing, cost, kinks, contact)
+
+    def chart(self, x: Leaves) -> Chart:
+        chart = Chart.at(self.manifolds, x, jnp.result_type(*x), self.packing)
+        if self.kinks is None:
+            return chart
+        return Face.around(chart, self.kinks).with_free(self.contact == Contact.NONE)
+
+
+def on_bounds(x: Leaves, kinks: Kinks | None, contact: Array | None) -> Leaves:
+    """x, with each entry that rests on a bound replaced by that, so that the two move together."""
+    if kinks is None:
+        return x
+    entries = kinks.packing.to_vector([pack.astype(kinks.low.dtype) for pack in x])
+    packs = kinks.packing.from_vector(kinks.on_bounds(entries, contact))
+    return [new.astype(old.dtype) for new, old in zip(packs, x, strict=True)]
 
 
 @eqx.filter_custom_jvp
@@ -75,8 +105,7 @@ def _as_in_a_run(rule: Callable[..., Any]) -> Callable[..., Any]:
 def _minimiser_jvp(primals: Any, tangents: Any, *, fn: Parametric) -> tuple[Leaves, Leaves]:
     data, found = primals
     x = minimiser(data, found, fn=fn)
-    chart = Chart.at(found.manifolds, x, jnp.result_type(*x), found.packing)
-    _, hessian = linearize(lambda x: (fn(data, x), None), chart)
+    chart, _, hessian = linearize(lambda x: (fn(data, x), None), found.chart(x), faced=True)
 
     def gradient(data: PyTree) -> Leaves:
         return value_and_gradient(lambda x: (fn(data, x), None), x)[1]
@@ -220,7 +249,7 @@ def _model(hessian: Operator, chart: Chart, found: Found) -> tuple[Curvature, Ar
     Where products are dear, a short probe comes first. If it shows a Hessian that is well
     conditioned as it is, no model is built.
     """
-    products = Hessian.of(hessian, chart.project, chart.dtype)
+    products = Hessian.of(hessian, chart.project, chart.dtype, chart.held)
     model = Curvature.identity(chart.packing.shapes, chart.dtype, cost=found.cost)
     if not model.leaves:
         return model.rebuilt(products)[0], jnp.bool_(False)

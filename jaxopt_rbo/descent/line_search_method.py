@@ -22,6 +22,9 @@ from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State, Task
 from jaxopt_rbo.descent.trials import compare, give_up, take
 from jaxopt_rbo.linalg.branching import cond, select
+from jaxopt_rbo.linalg.dense import dot
+from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.face import Face
 
 _MAX_TRIALS = 60
 _PATIENCE, _INEXACT_PATIENCE = 50, 20
@@ -69,6 +72,12 @@ class LineSearchMethod(Resumable):
 
         trial = compare(state, step, x, there, precision)
         may_grow = size < self.direction.longest(state)
+        is_flat = trial.start_slope >= 0
+        if isinstance(face := before.x, Face):
+            whole = size * before.direction
+            # Kinks may leave a longer step no longer, and a long one no longer downhill.
+            may_grow &= dot(before.gradient, face.rounded(2 * whole)) < 1.5 * trial.start_slope
+            is_flat &= dot(before.gradient, Chart.rounded(face, whole)) >= 0
         if len(recent) > 1:
             # A non-monotone search lengthens only a step that showed no curvature to learn from.
             may_grow &= trial.end_slope <= trial.start_slope
@@ -76,7 +85,7 @@ class LineSearchMethod(Resumable):
         accepted, bracket = self.line_search.step(bracket, trial._replace(may_grow=may_grow))
         bracket = bracket._replace(trials=bracket.trials + 1)
         state, taken = take(state, x, there, accepted, precision)
-        vanished = (trial.start_slope >= 0) & (bracket.low == 0)
+        vanished = is_flat & (bracket.low == 0)
         failed, moved = (
             trying & ~taken & ((bracket.trials >= _MAX_TRIALS) | vanished),
             trying & taken,
@@ -88,7 +97,9 @@ class LineSearchMethod(Resumable):
         stale = failed | (moved & (size >= LONGEST))
         pairs = pairs._replace(scale=jnp.where(stale, 0, pairs.scale)).forget(stale)
         recent = jnp.where(taken, jnp.append(recent[1:], there.value), recent)
-        change = before.x.mirror(step, there.gradient) - before.gradient
+        change = before.x.continued(x, step, there.gradient) - before.gradient
+        if isinstance(face, Face):
+            change = face.project(change)
         step, change = (before.x.mirror(step, vector) for vector in (step, change))
         state = state._replace(memory=SearchMemory(pairs, recent, bracket, learned))
         if not oracle.is_exact:
@@ -100,8 +111,7 @@ class LineSearchMethod(Resumable):
         state = self.direction.update(oracle, state, step, change, moved, taken)
 
         def restart() -> tuple[Array, Bracket]:
-            direction = self.direction.direction(state, state.memory.pairs, first_length(state.x))
-            return state.x.project(direction), Bracket.start(oracle.dtype)
+            return self._planned(state), Bracket.start(oracle.dtype)
 
         # Nothing reads the direction at a last point, but the verdict may.
         ends = taken & ~state.goes_on & (state.model is None and oracle.is_exact)
@@ -116,4 +126,12 @@ class LineSearchMethod(Resumable):
         # A dense model knows all that the pairs do.
         pairs = memory.pairs.forget(jumps | (self.uses_model and state.model.is_dense))
         bracket = select(jumps | self.uses_model, Bracket.start(state.x.dtype), memory.bracket)
-        return state._replace(memory=memory._replace(pairs=pairs, bracket=bracket))
+        state = state._replace(memory=memory._replace(pairs=pairs, bracket=bracket))
+        if isinstance(state.x, Face) and self.uses_model and state.model.is_dense:
+            # The review's Newton step knows nothing of the kinks on its way.
+            return state._replace(direction=jnp.where(jumps, state.direction, self._planned(state)))
+        return state
+
+    def _planned(self, state: State) -> Array:
+        direction = self.direction.direction(state, state.memory.pairs, first_length(state.x))
+        return state.x.admitted(direction)

@@ -14,6 +14,7 @@ from jaxopt_rbo.descent.implicit import (
     independent,
     minimiser,
     minimum,
+    on_bounds,
     run_frozen,
 )
 from jaxopt_rbo.descent.objective import Objective
@@ -71,19 +72,19 @@ def _minimize(
         )
         rule = Steered(limits.tol) if steers else GradientNorm(limits.tol)
 
-    def solve() -> Solution:
+    def solve() -> tuple[Solution, jax.Array | None]:
         start = begin(solver, objective, objective.start, rule, limits.max_steps)
         job = solver, objective, rule, start
         if unrolled_steps is None:
             end, history = run(*job, history_steps, limits.bar)
         else:
             end, history = unroll(*job, unrolled_steps, history_steps is not None)
-        return Solution.of(end.report, end.x.point, history)
+        return Solution.of(end.report, end.x.point, history), end.x.contact
 
     if unrolled_steps is None:
         solution = _with_implicit_derivatives(objective, solve, has_aux, solver.together)
     else:
-        solution = solve()
+        solution, _ = solve()
     return solution.replace(x=objective.layout.rebuild(solution.x))
 
 
@@ -94,9 +95,9 @@ def _is_dog(solver: Solver) -> bool:
 
 
 def _with_implicit_derivatives(
-    objective: Objective, solve: Callable[[], Solution], has_aux: bool, together: Together
+    objective: Objective, solve: Callable[[], PyTree], has_aux: bool, together: Together
 ) -> Solution:
-    solution, sources = run_frozen(solve, together)
+    (solution, contact), sources = run_frozen(solve, together)
     x, value, aux, trusted = solution.x, solution.value, solution.aux, solution.converged
     solution = independent(solution, sources, jnp.bool_(False))
     if (whole := objective.whole) is None:
@@ -104,11 +105,12 @@ def _with_implicit_derivatives(
     finish = whole.finish  # The rules outlive this trace, so they must not hold its data.
 
     def fn(data: PyTree, x: PyTree) -> jax.Array:
-        return finish(data, [], x)[0]
+        return finish(data[0], [], on_bounds(x, *data[1:]))[0]
 
-    found = Found.at(x, objective.layout, trusted, objective.cost)
-    x = minimiser(whole.data, found, fn=fn)
-    value = minimum(whole.data, x, value, trusted, fn=fn)
+    found = Found.at(x, objective.layout, trusted, objective.cost, contact)
+    data = whole.data, objective.layout.kinks, contact
+    x = on_bounds(minimiser(data, found, fn=fn), *data[1:])
+    value = minimum(data, x, value, trusted, fn=fn)
     # A point that is not yet a minimiser depends on all that the run read, in ways unknown.
     x, value = independent((x, value), sources, trusted)
     return solution.replace(x=x, value=value, aux=objective(x)[1] if has_aux else aux)

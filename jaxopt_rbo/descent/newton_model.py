@@ -144,6 +144,7 @@ def diagonal_model(
     inverse, flat, calls = scaled
     units = jnp.where(flat, fallback, inverse.factor)
     inverse, size = inverse._replace(factor=units), gradient.size
+    flat = flat if hessian.held is None else flat & ~hessian.held
     sides = jnp.where(flat[None], 0, jnp.stack([noise(size, units.dtype) / units, -gradient]))
 
     def solve(carry: tuple[Array, PyTree], b: Array) -> tuple[tuple[Array, PyTree], PyTree]:

@@ -15,6 +15,7 @@ from jaxopt_rbo.linalg.meshes import varied
 from jaxopt_rbo.loop.batches import Stacked, averageable
 from jaxopt_rbo.loop.statement import Statement
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.kinks import penalised
 from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -45,18 +46,18 @@ class Smooth(Oracle):
         return Evaluation(unknown, self.blank_aux, jnp.zeros_like(x.extent()))
 
     def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
-        x = state.x.moved_to(state.x.move(step))
-        return x, evaluate(self.function, x), state._replace(counts=state.counts.plus(gradients=1))
+        x, there = evaluate(self.function, state.x.moved_to(state.x.move(step)))
+        return x, there, state._replace(counts=state.counts.plus(gradients=1))
 
     def hessian(
         self, state: State, magnitudes: Array, by_differences: Array | bool
     ) -> tuple[Hessian, PyTree]:
         differences, none = super().hessian(state, magnitudes, by_differences)
-        if (linearized := second_order(self.function, state.x)) is None:
+        if (linearized := second_order(self.function, state.x, faced=True)) is None:
             return differences, none
 
         def exact(m: Array) -> tuple[Array, PyTree]:
-            return linearized[1](m), none.plus(hessian_products=1)
+            return linearized[2](m), none.plus(hessian_products=1)
 
         def product(m: Array) -> tuple[Array, PyTree]:
             if by_differences is False:
@@ -84,12 +85,14 @@ class Objective(Smooth):
         layout, self.batches = statement.layout(packed=packed), batches
         self.start = x = layout.pack(statement.points[0])
         dtype, dtypes = jnp.result_type(*x), [leaf.dtype for leaf in x]
+        nonsmooth = statement.nonsmooth[0]
+        layout = layout.with_kinks(nonsmooth, x, dtype)
 
         def call(x: Leaves, *batch: PyTree) -> tuple[Array, PyTree]:
             value, aux = fn(layout.rebuild(x), *batch)
             dtypes.append(value.dtype)
             aux = averageable(aux) if isinstance(batches, Stacked) else aux
-            return value.astype(dtype), aux
+            return penalised(value.astype(dtype), nonsmooth, layout.packing.unpack(x)), aux
 
         self.whole: Staged | None = None
         self.part: Staged | None = None
@@ -100,6 +103,7 @@ class Objective(Smooth):
         if isinstance(batches, Stacked):
             self.whole = stage(lambda _, x: batches.average(lambda b: call(x, b)), [], x)
         precision = Precision.of(min(dtypes, key=lambda kind: kind.itemsize))
+        precision = precision if nonsmooth is None else precision.among_kinks()
         super().__init__(self.__call__, layout, dtype, precision, self._staged.zeros()[1])
         self.cost = (self.whole or self._staged).cost
 

@@ -83,14 +83,14 @@ class Oracle(abc.ABC):
         spacing = self.precision.eps ** (1 / 2 if self.is_exact else 1 / 4)
 
         def gradient_at(step: Array) -> tuple[Array, PyTree]:
-            _, there, calls = self.sample(state, step)
-            return state.x.mirror(step, there.gradient), calls
+            x, there, calls = self.sample(state, step)
+            return state.x.continued(x, step, there.gradient), calls
 
         def product(m: Array) -> tuple[Array, PyTree]:
             return difference(gradient_at, state.here, m, magnitudes, spacing, self.no_calls())
 
         none = self.no_calls()
-        return Hessian(product, state.x.project, none, spacing / 16, batches=False), none
+        return Hessian(product, state.x.project, none, spacing / 16, False, state.x.held), none
 
 
 def difference(

@@ -21,6 +21,10 @@ class Precision(NamedTuple):
         eps = float(jnp.finfo(dtype).eps)
         return cls(eps, 1e-7, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3)
 
+    def among_kinks(self) -> Precision:
+        """For a run that must also tell which entries are zero, however slight their margin."""
+        return self._replace(gradient=min(self.gradient, 1e-10)) if self.eps < 1e-10 else self
+
     @property
     def last_digits(self) -> float:
         """A relative change of the point that the rounding of a computation can explain."""

@@ -10,8 +10,9 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
-from jaxopt_rbo.descent.autodiff import evaluate
+from jaxopt_rbo.descent.autodiff import evaluate, value_and_gradient
 from jaxopt_rbo.descent.flat_rule import step_in_chart
+from jaxopt_rbo.descent.mean_gradient import MeanGradient
 from jaxopt_rbo.descent.objective import Objective, Smooth
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.solver import Solver
@@ -22,6 +23,7 @@ from jaxopt_rbo.linalg.dense import norm
 from jaxopt_rbo.loop.batches import Stacked
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.face import Face
 
 _PATIENCE = 500
 """Fixed and adaptive steps need not lower the value, so a run gets long to set a new record."""
@@ -37,6 +39,8 @@ class Plan(NamedTuple):
     counts: PyTree
     fault: Array | int = Status.RUNNING
     """That of an inner solve, if it makes the evaluation unusable."""
+    face: Chart | None = None
+    """The chart to step in, if the gradient has shown which entries are free."""
 
 
 class StepRule[AnyOracle: Oracle](Solver[AnyOracle]):
@@ -58,7 +62,8 @@ class StepRule[AnyOracle: Oracle](Solver[AnyOracle]):
 
     def step(self, oracle: AnyOracle, state: State) -> State:
         x, first, noisy = self.arrive(state), state.steps < 0, self.is_noisy(oracle)
-        here, step, memory, counts, fault = self.plan(oracle, state, x)
+        here, step, memory, counts, fault, face = self.plan(oracle, state, x)
+        x = face or x
         # An unrolled derivative must not pass through the norm, which has none at zero.
         value, gradient = jax.lax.stop_gradient((here.value, here.gradient))
         grad_norm = norm(gradient)
@@ -100,15 +105,21 @@ class OptaxRule(StepRule):
         return True
 
     def init(self, oracle: Smooth, x: Chart) -> optax.OptState:
-        return self.rule.init(oracle.layout.tangent_tree(x.point))
+        is_noisy = isinstance(x, Face) and self.is_noisy(oracle)
+        mean = MeanGradient.start(x.extent()) if is_noisy else None
+        return self.rule.init(oracle.layout.tangent_tree(x.point)), mean
 
     def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
-        fn = oracle.at_step(state.steps + 1)
-        here = evaluate(fn, x)
-        step, memory = step_in_chart(
-            self.rule, state.memory, oracle.layout, x, here.value, here.gradient, fn
-        )
-        return Plan(here, step, memory, state.counts.plus(gradients=1))
+        fn, (memory, mean) = oracle.at_step(state.steps + 1), state.memory
+        (value, aux), euclidean = value_and_gradient(fn, x.point)
+        gradient = Chart.gradient(x, euclidean)
+        if mean is None:
+            x, gradient = x.facing(gradient)
+        else:
+            x, gradient, mean = mean.facing(x, gradient)
+        step, memory = step_in_chart(self.rule, memory, oracle.layout, x, value, gradient, fn)
+        counts = state.counts.plus(gradients=1)
+        return Plan(Evaluation(value, aux, gradient), step, (memory, mean), counts, face=x)
 
 
 class OnAllBatches(Termination):
@@ -129,7 +140,7 @@ class OnAllBatches(Termination):
 
         def on_all(state: State) -> State:
             counts = state.counts.plus(gradients=oracle.batch_count)
-            state = state.at(state.x, evaluate(oracle.function, state.x))._replace(counts=counts)
+            state = state.at(*evaluate(oracle.function, state.x))._replace(counts=counts)
             if self.tol is None:
                 return state
             met = state.grad_norm <= jnp.asarray(self.tol, oracle.dtype)

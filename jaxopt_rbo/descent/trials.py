@@ -14,7 +14,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 
 def compare(state: State, step: Array, x: Chart, there: Evaluation, precision: Precision) -> Trial:
     """The trial at x beside the state's point."""
-    seen = state.x.mirror(step, there.gradient)
+    seen = state.x.continued(x, step, there.gradient)
     start_slope, end_slope = dot(state.gradient, step), dot(seen, step)
     sound = x.is_sound() & (there.fault == Status.RUNNING) & jnp.isfinite(there.value + end_slope)
     rise = jnp.where(sound, there.value - state.value, jnp.nan)

@@ -49,7 +49,7 @@ class TrustRegion(Resumable):
             state.memory,
         )
         x, trying = state.x.moved_to(state.x.move(step)), state.task == Task.TRY
-        there, hessian = linearize(oracle.function, x)
+        x, there, hessian = linearize(oracle.function, x)
         trial = compare(state, state.x.rounded(step), x, there, precision)
         agreement = jnp.where(trial.rise < 0, trial.rise / (slope + curvature / 2), 0)
         fraction, length = backtrack(trial.rise, slope), norm(step)

@@ -72,7 +72,7 @@ def from_gradients(fn: Function, x: Chart, t: Array, seed: Array, samples: int) 
     u = draw(seed, samples, x)
 
     def at(step: Array) -> tuple[Array, Array]:
-        there = evaluate(fn, x.moved_to(x.move(step)))
+        _, there = evaluate(fn, x.moved_to(x.move(step)))
         return there.value, x.mirror(step, there.gradient)
 
     values, gradients = jax.vmap(at)(t * jnp.concatenate([u, -u]))
@@ -85,7 +85,7 @@ def from_closed_form(smoothed: Callable[[Leaves, Array], Array], x: Chart, t: Ar
     def rate(t: Array) -> Array:
         return jax.jvp(lambda t: smoothed(x.point, t), (t,), (jnp.ones_like(t),))[1]
 
-    here = evaluate(lambda point: (smoothed(point, t), None), x)
+    _, here = evaluate(lambda point: (smoothed(point, t), None), x)
     first, second = jax.jvp(rate, (t,), (jnp.ones_like(t),))
     # The quotient tends to the second derivative as t vanishes.
     trace = jnp.where(t > jnp.finfo(t.dtype).tiny ** 0.25, divide(first, t), second)

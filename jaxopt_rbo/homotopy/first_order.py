@@ -82,7 +82,7 @@ class Homotopy(StepRule, SelfEvaluating):
 
     def plan(self, oracle: Objective, state: State, x: Chart) -> Plan:
         fn, memory = oracle.at_step(state.steps + 1), state.memory
-        here, (step, stage, _) = evaluate(fn, x), self._step(oracle, fn, x, memory.stage)
+        here, (step, stage, _) = evaluate(fn, x)[1], self._step(oracle, fn, x, memory.stage)
         if (kept := memory.kept) is not None:
             new, old = (
                 e.value if self.keep == "value" else norm(e.gradient) for e in (here, kept[1])

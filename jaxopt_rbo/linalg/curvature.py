@@ -44,12 +44,26 @@ class Hessian(NamedTuple):
     """The relative error of a product."""
     batches: bool = True
     """Whether several products are quicker together."""
+    held: Array | None = None
+    """Coordinates that `project` zeroes now. They may come free, so a model needs their units."""
 
     @classmethod
-    def of(cls, operator: Operator, project: Operator, dtype: DTypeLike) -> Hessian:
+    def of(
+        cls, operator: Operator, project: Operator, dtype: DTypeLike, held: Array | None = None
+    ) -> Hessian:
         """For exact products, each of which is one call."""
         eps = float(jnp.finfo(dtype).eps)
-        return cls(lambda m: (operator(m), jnp.int32(1)), project, jnp.int32(0), eps)
+        return cls(lambda m: (operator(m), jnp.int32(1)), project, jnp.int32(0), eps, True, held)
+
+    def released(self) -> Hessian:
+        """On the held coordinates too. An infinite curvature at a bound counts as 0."""
+        if (held := self.held) is None:
+            return self
+
+        def project(m: Array) -> Array:
+            return jnp.where(held, jnp.where(jnp.isfinite(m), m, 0), self.project(m))
+
+        return self._replace(project=project, held=None)
 
     def times(self, rows: Array) -> tuple[Array, PyTree]:
         """The projected product with each row, and the calls of all."""
@@ -73,11 +87,16 @@ class Hessian(NamedTuple):
     def matrix(self, size: int, dtype: DTypeLike) -> tuple[Array, PyTree]:
         """The whole matrix, given a like curvature on the null space of `project`."""
         identity = jnp.eye(size, dtype=dtype)
-        rows, calls = self.times(identity)
+        rows, calls = self.released().times(identity)
+        own = jnp.abs(jnp.diagonal(rows))
+        if self.held is not None:
+            rows = jnp.where(self.held[:, None] | self.held[None], 0, rows)
         projection = jax.vmap(self.project)(identity)
         share, diagonal = jnp.diagonal(projection), jnp.abs(jnp.diagonal(rows))
         largest = jnp.where(jnp.any(diagonal > 0), diagonal.max(), 1)
         weights = jnp.where(share > 0.01, divide(diagonal, share), largest)
+        if self.held is not None:
+            weights = jnp.where(self.held & (own > 0), own, weights)
         normal = identity - projection
         padding = jax.vmap(lambda row: row - self.project(row))(normal * weights[None])
         rows += padding
@@ -179,6 +198,7 @@ class Curvature(NamedTuple):
 
         Where `fits` is false, it is only a diagonal.
         """
+        hessian = hessian.released()
         units, flat, calls, last = _equilibrate(
             hessian, self.factor, _BALANCED, _ROUNDS, self.leaves
         )

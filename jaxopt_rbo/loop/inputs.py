@@ -13,8 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.keys import as_key
-from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.manifolds.layout import Layout, as_point, is_number_list
+from jaxopt_rbo.manifolds.layout import as_point, is_number_list
 
 MAX_COUNT = 2**30
 
@@ -118,13 +117,6 @@ def as_length(count: Any, wanted: bool, option: str, name: str = "max_steps") ->
     if wanted and isinstance(count, jax.core.Tracer):
         raise TypeError(f"With {option}=True, {name} sets a shape, so it cannot be traced.")
     return int(count) if wanted else None
-
-
-def require_start(status: Array, *starts: tuple[PyTree, PyTree, str]) -> None:
-    """Raise for a start off its manifold. The compiled program checks, so a valid one is free."""
-    if not isinstance(status, jax.core.Tracer) and int(status) == Status.INVALID_START:
-        for point, manifold, name in starts:
-            Layout.of(point, manifold, name).require(point)
 
 
 def check_function(fn: Any, name: str, usage: str) -> None:

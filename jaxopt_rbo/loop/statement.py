@@ -29,8 +29,11 @@ from jaxopt_rbo.linalg.meshes import (
 )
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.inputs import check_function
+from jaxopt_rbo.loop.nonsmooth import as_nonsmooth, require_within
+from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.loop.tracing import call_objective, call_stateful, check_signature, full_precision
 from jaxopt_rbo.manifolds.interleaving import Interleaving
+from jaxopt_rbo.manifolds.kinks import Nonsmooth
 from jaxopt_rbo.manifolds.layout import Assigned, Layout, variables_of
 from jaxopt_rbo.programs.cache import call_compiled
 from jaxopt_rbo.programs.traced import Traced
@@ -42,6 +45,47 @@ class Start(NamedTuple):
     point: PyTree
     manifold: PyTree
     name: str
+    bounds: Any = None
+    penalty: PyTree = None
+    """For the second point, either may be a function of the first and the args."""
+    prefix: str = ""
+    """What the names of those two arguments begin with."""
+
+    def layout(self) -> Layout:
+        return Layout.of(self.point, self.manifold, self.name)
+
+    def given(self, x: PyTree, *args: Any) -> Start:
+        """With the bounds and the penalty that this x sets."""
+
+        def at_x(setting: Any, name: str) -> Any:
+            if not callable(setting):
+                return setting
+            check_signature(setting, self.prefix + name, ("x",), len(args))
+            return setting(x, *args)
+
+        bounds, penalty = at_x(self.bounds, "bounds"), at_x(self.penalty, "penalty")
+        return self._replace(bounds=bounds, penalty=penalty)
+
+    def nonsmooth(self) -> Nonsmooth | None:
+        if self.bounds is None and self.penalty is None:
+            return None
+        return as_nonsmooth(self.bounds, self.penalty, self.point, self.layout(), self.prefix)
+
+    def clipped(self) -> Start:
+        """With the point moved inside its bounds."""
+        if (given := self.nonsmooth()) is None:
+            return self
+        leaves = map(jnp.clip, variables_of(self.point), given.lows, given.highs, strict=True)
+        return self._replace(point=self.layout().rebuild(list(leaves)))
+
+    def require(self) -> None:
+        """Raise if the point is concrete, and off its manifold or outside its bounds."""
+        self.layout().require(self.point)
+        self.require_within_bounds()
+
+    def require_within_bounds(self) -> None:
+        if self.bounds is not None and not callable(self.bounds):
+            require_within(self.bounds, self.point, self.layout(), self.prefix)
 
 
 class Goal(NamedTuple):
@@ -87,6 +131,8 @@ class Statement(eqx.Module):
     sharded_axes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     """For each variable of each point, the axis along which it is most likely to be sharded."""
     model_state: PyTree = None
+    nonsmooth: tuple[Any, ...] = (None, None)
+    """The bounds and penalties of x; and a function that gives those of y from x."""
     is_interleaved: bool = eqx.field(static=True, default=False)
 
     def interleaved(self, wanted: bool = True) -> Statement:
@@ -111,7 +157,7 @@ def statement_of(
         given = ["t"] * goal.takes_t + ["state"] * (state is not None) + ["batch"] * has_batches
         leading = (*"xy"[: len(starts)], *given)
         check_signature(goal.fn, goal.name, leading, len(args))
-    layouts = [Layout.of(*start) for start in starts]
+    layouts = [start.layout() for start in starts]
     constants = [layout.constants for layout in layouts]
     points = tuple(eqx.filter(start.point, eqx.is_inexact_array) for start in starts)
     t = np.zeros((), jnp.result_type(*variables_of(points)))
@@ -140,6 +186,9 @@ def statement_of(
         inputs = tuple(given.get(name, points[-1]) for name in names)
         return traced(node.fn, inputs, 1 + ("y" in names))
 
+    def lower_nonsmooth(x: PyTree, *args: Any) -> Nonsmooth | None:
+        return starts[1].given(x, *args).nonsmooth()
+
     with full_precision():
         # Inside `shard_map`, the point must differ between devices wherever the run does.
         axes, wanted = None, varying_axes((points, settings))
@@ -158,12 +207,25 @@ def statement_of(
                     "solver outside shard_map."
                 )
         settings = jax.tree.map(helper, settings, is_leaf=lambda node: isinstance(node, Helper))
+        first, *others = starts
+        follows = any(y.bounds is not None or y.penalty is not None for y in others)
+        nonsmooth = (
+            first.nonsmooth(),
+            traced(lower_nonsmooth, points[:1], 1) if follows else None,
+        )
     manifolds = tuple(Assigned(layout.manifolds) for layout in layouts)
     sharded = tuple(tuple(map(sharded_axis, variables_of(point))) for point in points)
     statement = Statement(
-        objectives, batches if has_batches else None, points, manifolds, sharded, state
+        objectives, batches if has_batches else None, points, manifolds, sharded, state, nonsmooth
     )
     return statement, settings
+
+
+def require_start(status: Array, *starts: Start) -> None:
+    """Raise for a start that is not valid. The compiled program checks, so a valid one is free."""
+    if not isinstance(status, jax.core.Tracer) and int(status) == Status.INVALID_START:
+        for start in starts:
+            start.require()
 
 
 def _scalar(goal: Goal, *inputs: Any) -> Any:

@@ -55,9 +55,10 @@ _MESSAGES = {
         "this was float32, or raise tol if you gave one."
     ),
     Status.STALLED: (
-        "The run stopped making progress. Lower the learning rate, if there is one; check that the "
-        "objectives are smooth, their minimum is not on the edge of their domain, and the "
-        "estimator, if you chose one, is accurate enough. For a search, try another scale."
+        "The run stopped making progress. It may have met a kink, as of abs, clip or maximum, or "
+        "the edge of a domain: state those with penalty= and bounds=. Otherwise lower the learning "
+        "rate, if there is one, and check that the estimator, if you chose one, is accurate "
+        "enough. For a search, try another scale."
     ),
     Status.DIVERGED: (
         "The iterates ran away. Lower the learning rate, if there is one; check the objective's "

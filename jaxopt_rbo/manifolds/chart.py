@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -51,6 +52,36 @@ class Chart(eqx.Module):
     def dimension(self) -> int:
         """The intrinsic one, which is less than the coordinates' where a frame projects."""
         return sum(m.dimension(x.shape) for m, x in zip(self.manifolds, self.point, strict=True))
+
+    @property
+    def held(self) -> Array | None:
+        """The coordinates that bounds and penalties hold still; None if there are neither."""
+        return None
+
+    @property
+    def contact(self) -> Array | None:
+        """The `Contact` of each entry with those."""
+        return None
+
+    def within(self, kinks: Any) -> Chart:
+        """At the nearest point under other bounds and penalties."""
+        return self
+
+    def facing(self, gradient: Array) -> tuple[Chart, Array]:
+        """The chart of what this gradient leaves free to move, and the shortest subgradient."""
+        return self, gradient
+
+    def continued(self, target: Chart, step: Array, gradient: Array) -> Array:
+        """The gradient at `target`, in this chart and as if the step there had met no kink."""
+        return self.mirror(step, gradient)
+
+    def admitted(self, direction: Array) -> Array:
+        """A solver's direction, made fit to step along."""
+        return self.project(direction)
+
+    def displacement(self, point: Leaves) -> Leaves:
+        """What `optax.apply_updates` must add to reach this point."""
+        return list(map(jnp.subtract, point, self.point, strict=True))
 
     def project(self, m: Array) -> Array:
         return self.flatten(frame.project(part) for frame, part in self._split(m))

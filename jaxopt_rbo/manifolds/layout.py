@@ -17,7 +17,10 @@ from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import Euclidean
+from jaxopt_rbo.manifolds.face import Face
+from jaxopt_rbo.manifolds.kinks import Kinks, Nonsmooth
 from jaxopt_rbo.manifolds.packing import Leaves, Packing
+from jaxopt_rbo.manifolds.penalties import Penalty
 
 Path = tuple[str, ...]
 
@@ -88,6 +91,7 @@ class Layout(eqx.Module):
     labels: tuple[str, ...] = eqx.field(static=True)
     structure: Any = eqx.field(static=True)
     packing: Packing = eqx.field(static=True)
+    kinks: Kinks | None = None
 
     @classmethod
     def of(cls, point: PyTree, manifold: PyTree, name: str, packed: bool = False) -> Layout:
@@ -134,17 +138,52 @@ class Layout(eqx.Module):
 
     def chart(self, leaves: Sequence[Array], dtype: np.dtype | None = None) -> Chart:
         dtype = jnp.result_type(*leaves) if dtype is None else dtype
-        return Chart.at(self.pack_manifolds, list(leaves), dtype, self.packing)
+        chart = Chart.at(self.pack_manifolds, list(leaves), dtype, self.packing)
+        return chart if self.kinks is None else Face.around(chart, self.kinks)
+
+    def with_kinks(
+        self, given: Nonsmooth | None, leaves: Sequence[Array], dtype: np.dtype
+    ) -> Layout:
+        """With these bounds and penalties, or without any, for a point with packs like these."""
+        kinks = given and Kinks.of(given, self.packing.unpack(leaves), self.packing, dtype)
+        return dataclasses.replace(self, kinks=kinks)
 
     def contains(self, leaves: Sequence[Array]) -> Array:
         pairs = zip(self.pack_manifolds, leaves, strict=True)
-        return jnp.stack([jnp.all(manifold.contains(leaf)) for manifold, leaf in pairs]).all()
+        checks = [jnp.all(manifold.contains(leaf)) for manifold, leaf in pairs]
+        if (kinks := self.kinks) is not None:
+            entries = self.packing.to_vector([leaf.astype(kinks.low.dtype) for leaf in leaves])
+            checks.append(kinks.contains(entries))
+        return jnp.stack(checks).all()
 
     def require(self, point: PyTree) -> None:
         """Raise for the first concrete variable that is off its manifold."""
         leaves = variables_of(point)
         for manifold, label, leaf in zip(self.manifolds, self.labels, leaves, strict=True):
             manifold.require(leaf, label)
+
+
+def penalties_of(spec: PyTree, point: PyTree, name: str) -> tuple[Penalty | None, ...]:
+    """A penalty or None for each variable, from any form that `penalty=` takes."""
+
+    def is_penalty(node: Any) -> bool:
+        return isinstance(node, Penalty)
+
+    variables = eqx.filter(point, eqx.is_inexact_array)
+    leaves = dict(zip(paths_of(variables), variables_of(point), strict=True))
+    if _is_rule(spec):
+        given = {path: _ask(spec, path, leaf) for path, leaf in leaves.items()}
+        given = {path: one.spread() if is_penalty(one) else one for path, one in given.items()}
+        named = list(given.values())
+    else:
+        named = jax.tree.leaves(spec, is_leaf=is_penalty)
+        spec = jax.tree.map(lambda a: a.spread() if is_penalty(a) else a, spec, is_leaf=is_penalty)
+        given = dict(_named_in(spec, _unboxed(point), (), "the point", name))
+    # A copy of the model, with penalties put in by `eqx.tree_at`, holds arrays beside them.
+    is_copy = isinstance(spec, eqx.Module) and any(map(is_penalty, named))
+    if strays := [one for one in named if not (one is None or is_penalty(one) or is_copy)]:
+        raise TypeError(f"{name} must hold penalties, such as rbo.L1(0.1); got {strays[0]!r}.")
+    return tuple(_lookup(given, path) for path in leaves)
 
 
 def variables_of(point: PyTree) -> list[Array]:
@@ -202,7 +241,7 @@ def _unwrapped(spec: PyTree) -> PyTree:
 
 def _given(spec: PyTree, point: PyTree, leaves: dict[Path, Array], name: str) -> dict[Path, Any]:
     """The manifolds that a rule or a pytree prefix names."""
-    if not (callable(spec) and jax.tree_util.all_leaves([spec]) and not isinstance(spec, type)):
+    if not _is_rule(spec):
         return dict(_named_in(_unboxed(spec), _unboxed(point), (), name))
     given = {path: _ask(spec, path, leaf) for path, leaf in leaves.items()}
     if all(chosen is None for chosen in given.values()) and not _is_partial(point):
@@ -212,6 +251,10 @@ def _given(spec: PyTree, point: PyTree, leaves: dict[Path, Array], name: str) ->
             "meant to be flat, let it return rbo.Euclidean()."
         )
     return given
+
+
+def _is_rule(spec: PyTree) -> bool:
+    return callable(spec) and jax.tree_util.all_leaves([spec]) and not isinstance(spec, type)
 
 
 def _is_partial(point: PyTree) -> bool:
@@ -227,7 +270,7 @@ def _ask(rule: Callable[[str, Array], Any], path: Path, leaf: Array) -> Any:
     try:
         return rule(".".join(path), leaf)
     except TypeError as error:
-        error.add_note("A function given as manifold= is called as rule(path, leaf).")
+        error.add_note("A function given as manifold= or penalty= is called as rule(path, leaf).")
         raise
 
 
@@ -237,9 +280,11 @@ def _children(node: PyTree) -> dict[str, PyTree]:
     return {_names(path)[0]: child for path, child in children if path}
 
 
-def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tuple[Path, Any]]:
-    """The manifolds of a pytree prefix. Its dictionaries may name just some keys or fields."""
-    if isinstance(spec := _unwrapped(spec), Manifold | type | str):
+def _named_in(
+    spec: PyTree, point: PyTree, path: Path, name: str, what: str = "manifold"
+) -> Iterator[tuple[Path, Any]]:
+    """The manifolds or penalties of a pytree prefix. Its dictionaries may name just some keys."""
+    if isinstance(spec := _unwrapped(spec), Manifold | Penalty | type | str):
         yield path, spec
         return
     if spec is None or (path and jax.tree_util.all_leaves([spec])):
@@ -254,11 +299,11 @@ def _named_in(spec: PyTree, point: PyTree, path: Path, name: str) -> Iterator[tu
     ):
         strays = [key for key in wanted if key not in present]
         raise ValueError(
-            f"The manifold tree does not match {_label(name, path)}: it has the entries "
+            f"The {what} tree does not match {_label(name, path)}: it has the entries "
             f"{strays or list(wanted)} where the point has {list(present) or 'one array'}."
         )
     for key, child in wanted.items():
-        yield from _named_in(child, present[key], (*path, key), name)
+        yield from _named_in(child, present[key], (*path, key), name, what)
 
 
 def _declared_in(node: PyTree, path: Path) -> Iterator[tuple[Path, Manifold]]:

@@ -130,7 +130,7 @@ class FixedStepNewton(StepRule, Resumable):
         return Metric.start(self.structure, size, dtype)
 
     def plan(self, oracle: Smooth, state: State, x: Chart) -> Plan:
-        (here, product), metric = linearize(oracle.function, x), state.memory
+        (_, here, product), metric = linearize(oracle.function, x), state.memory
         is_new = metric.fits == 0
 
         def scale(factor: Factor) -> Factor:
@@ -163,7 +163,7 @@ class FixedStepNewton(StepRule, Resumable):
 
 def _hessian(objective: Smooth, x: Chart) -> tuple[Operator, Array]:
     """Slightly damped products, and the curvature along the gradient."""
-    here, product = linearize(objective.function, x)
+    _, here, product = linearize(objective.function, x)
     grad_norm, precision = norm(here.gradient), objective.precision
     # Where there is no curvature, this keeps a step finite. It fades with the gradient.
     damping = precision.step * grad_norm / first_length(x)

@@ -31,7 +31,7 @@ def recentre(
         return -jax.vmap(lambda w: density(chart.parts(w))[0])(points).mean()
 
     origin = Chart.at((Euclidean(),), [jnp.zeros_like(mean)], mean.dtype)
-    here, hessian = linearize(lambda x: (loss(x[0], draws[:_PAIRS]), None), origin)
+    _, here, hessian = linearize(lambda x: (loss(x[0], draws[:_PAIRS]), None), origin)
     cap = jnp.where(enabled, min(20 * mean.size, 500), 0)
     solve = cg(hessian, -here.gradient, rtol=density.precision.gradient, max_steps=cap)
     fractions, groups = (

@@ -92,10 +92,10 @@ class Traced(eqx.Module):
         traced.code.key = (traced.code.key, rules) if known else None
         return traced
 
-    def reads(self) -> list[bool]:
-        """For each array among the inputs, whether the first output depends on it."""
+    def reads(self, outputs: int = 1) -> list[bool]:
+        """For each array among the inputs, whether any of the first outputs depends on it."""
         jaxpr = self.code.jaxpr
-        wanted = [k == 0 for k in range(len(jaxpr.outvars))]
+        wanted = [k < outputs for k in range(len(jaxpr.outvars))]
         return list(partial_eval.dce_jaxpr(jaxpr, wanted)[1][len(self.data) :])
 
     def __call__(self, *inputs: PyTree) -> PyTree:
