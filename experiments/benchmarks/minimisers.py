@@ -28,8 +28,10 @@ class Run(NamedTuple):
     products: int = 0
 
 
-def ours(fn: Objective, x0: np.ndarray, args: tuple, tol: None) -> tuple[Any, Run]:
-    sol = rbo.minimize(fn, x0, args)
+def ours(
+    fn: Objective, x0: np.ndarray, args: tuple, tol: None, bounds: Any = None
+) -> tuple[Any, Run]:
+    sol = rbo.minimize(fn, x0, args, bounds=bounds)
     counts = int(sol.steps), int(sol.counts.gradients), int(sol.counts.hessian_products)
     return sol.x, Run(bool(sol.converged), str(sol.status), *counts)
 
@@ -39,7 +41,9 @@ def _value_and_grad(fn: Objective, x: Array, args: tuple) -> tuple[Array, Array]
     return jax.value_and_grad(fn)(x, *args)
 
 
-def scipy_lbfgs(fn: Objective, x0: np.ndarray, args: tuple, tol: float) -> tuple[Any, Run]:
+def scipy_lbfgs(
+    fn: Objective, x0: np.ndarray, args: tuple, tol: float, bounds: Any = None
+) -> tuple[Any, Run]:
     """Its own arithmetic is float64 whatever the objective's."""
 
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -49,7 +53,12 @@ def scipy_lbfgs(fn: Objective, x0: np.ndarray, args: tuple, tol: float) -> tuple
     # Any `ftol` is an absolute one for values below 1, and stops it early there.
     options = {"ftol": 0, "gtol": tol, "maxiter": MAX_STEPS, "maxfun": 50 * MAX_STEPS, "maxls": 50}
     found = scipy.optimize.minimize(
-        evaluate, x0.astype(float), jac=True, method="L-BFGS-B", options=options
+        evaluate,
+        x0.astype(float),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=bounds and scipy.optimize.Bounds(*bounds),
+        options=options,
     )
     status = ("CONVERGED", "MAX_STEPS", "ABNORMAL")[found.status]
     return found.x.astype(x0.dtype), Run(bool(found.success), status, found.nit, found.nfev)
@@ -136,11 +145,12 @@ class Minimiser(NamedTuple):
     run: Callable[..., tuple[Any, Run]]
     tolerances: dict[str, float]
     """By dtype. Ours has none."""
+    takes_bounds: bool = False
 
 
 MINIMISERS = {
-    "ours": Minimiser("rbo.minimize", ours, {}),
-    "scipy": Minimiser("SciPy L-BFGS-B", scipy_lbfgs, {"float64": 1e-14, "float32": 1e-7}),
+    "ours": Minimiser("rbo.minimize", ours, {}, True),
+    "scipy": Minimiser("SciPy L-BFGS-B", scipy_lbfgs, {"float64": 1e-14, "float32": 1e-7}, True),
     "optax": Minimiser("optax.lbfgs", optax_lbfgs, {"float64": 1e-10, "float32": 1e-4}),
     "optimistix": Minimiser("Optimistix", optimistix_bfgs, {"float64": 1e-12, "float32": 1e-6}),
 }

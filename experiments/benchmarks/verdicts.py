@@ -31,6 +31,7 @@ class Case(NamedTuple):
     start: np.ndarray
     args: tuple
     judge: Callable[[np.ndarray], Judgement]
+    bounds: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Outcome(NamedTuple):
@@ -59,7 +60,8 @@ def in_units(name: str, dtype: str, decades: int = 0) -> Case:
     objective, start = cutest.load(name, dtype)
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     units = (10 ** rng.uniform(-decades, decades, start.size)).astype(dtype)
-    return Case(objective, start / units, (units,), lambda x: judge(name, x * units, dtype))
+    bounds = (sides := cutest.bounds(name, dtype)) and (sides[0] / units, sides[1] / units)
+    return Case(objective, start / units, (units,), lambda x: judge(name, x * units, dtype), bounds)
 
 
 def in_random_units(name: str, dtype: str) -> Case:
@@ -71,9 +73,10 @@ class ProblemSet(NamedTuple):
     dtype: str
     names: Callable[[], list[str]]
     case: Callable[[str, str], Case]
+    has_bounds: bool = False
 
 
-SETS = {
+PLAIN_SETS = {
     "raw": ProblemSet("regressions with raw columns", "float32", regression_names, regression),
     "small": ProblemSet("small CUTEst problems", "float64", cutest.small, in_units),
     "single": ProblemSet("small CUTEst problems", "float32", cutest.small, in_units),
@@ -82,6 +85,23 @@ SETS = {
     ),
     "large": ProblemSet("large CUTEst problems", "float64", cutest.large, in_units),
 }
+BOUNDED_SETS = {
+    key: ProblemSet(f"{size} CUTEst problems with bounds{how}", dtype, names, case, True)
+    for key, size, how, dtype, names, case in (
+        ("bounded", "small", "", "float64", cutest.small_bounded, in_units),
+        ("bounded-single", "small", "", "float32", cutest.small_bounded, in_units),
+        (
+            "bounded-units",
+            "small",
+            ", in random units",
+            "float64",
+            cutest.small_bounded,
+            in_random_units,
+        ),
+        ("bounded-large", "large", "", "float64", cutest.large_bounded, in_units),
+    )
+}
+SETS = PLAIN_SETS | BOUNDED_SETS
 
 
 def attempt(solver: str, problems: ProblemSet, name: str) -> Outcome:
@@ -89,7 +109,8 @@ def attempt(solver: str, problems: ProblemSet, name: str) -> Outcome:
     tol = minimiser.tolerances.get(problems.dtype)
     try:
         with jax.enable_x64(problems.dtype == "float64"):
-            x, run = minimiser.run(case.objective, case.start, jax.device_put(case.args), tol)
+            job = case.objective, case.start, jax.device_put(case.args), tol
+            x, run = minimiser.run(*job, case.bounds) if case.bounds else minimiser.run(*job)
     except Exception as error:
         status = f"{type(error).__name__}: {' '.join(str(error).split())[:100]}"
         return Outcome(case.start.size, Run(False, status), Judgement(np.nan, np.nan))
@@ -159,6 +180,7 @@ def measure(options: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", "Explicitly requested dtype", module="sif2jax")
     names = {key: chosen(SETS[key].names(), options) for key in options.sets}
     pairs = [(solver, key) for solver in options.solvers for key in names]
+    pairs = [(s, key) for s, key in pairs if MINIMISERS[s].takes_bounds or not SETS[key].has_bounds]
     ledgers = {pair: Ledger(*pair, options.fresh) for pair in pairs}
     seconds, compiled = dict.fromkeys(pairs, 0.0), set()
     # Problem by problem, so that the sets and the solvers share compiled programs.
@@ -180,13 +202,13 @@ def measure(options: argparse.Namespace) -> None:
     header += ["median gradients", "all gradients", "Hessian products"]
     for key in filter(names.get, names):
         title, dtype, *_ = SETS[key]
-        rows = []
-        for solver in options.solvers:
+        rows, solvers = [], [solver for solver in options.solvers if (solver, key) in ledgers]
+        for solver in solvers:
             outcomes = [ledgers[solver, key].kept[name] for name in names[key]]
             rows.append([MINIMISERS[solver].title, *totals(outcomes, dtype)])
         report.print_table(f"{len(names[key])} {title}, {dtype}", header, rows)
         if options.verbose:
-            print("  seconds:", *(f"{each} {seconds[each, key]:.0f}" for each in options.solvers))
+            print("  seconds:", *(f"{each} {seconds[each, key]:.0f}" for each in solvers))
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -198,7 +220,7 @@ def shard(text: str) -> tuple[int, int]:
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(PLAIN_SETS))
     parser.add_argument("--solvers", nargs="+", choices=MINIMISERS, default=list(MINIMISERS))
     parser.add_argument("--half", action="store_true", help="the half to choose constants on")
     parser.add_argument("--only", help="such as BEALE,HELIX or year,logistic-income-3")

@@ -15,15 +15,17 @@ class Precision(NamedTuple):
     """A gradient that has fallen by this factor suggests that a run is done."""
     step: float
     """A step this small, relative to the point, leaves the point as good as unchanged."""
+    newton: float
+    """A Newton step this small, relative to the point, shows that a minimum has been reached."""
 
     @classmethod
     def of(cls, dtype: DTypeLike) -> Precision:
         eps = float(jnp.finfo(dtype).eps)
-        return cls(eps, 1e-7, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3)
+        return cls(eps, 1e-7, 1e-6, 1e-6) if eps < 1e-10 else cls(eps, 1e-4, 1e-3, 1e-3)
 
     def among_kinks(self) -> Precision:
         """For a run that must also tell which entries are zero, however slight their margin."""
-        return self._replace(gradient=min(self.gradient, 1e-10)) if self.eps < 1e-10 else self
+        return self._replace(gradient=1e-10, newton=1e-9) if self.eps < 1e-10 else self
 
     @property
     def last_digits(self) -> float:
@@ -44,7 +46,7 @@ class Precision(NamedTuple):
         A minimum at zero has no size of its own, so the start lends it a little.
         """
         length, size, first_size = (norm(vector / units) for vector in (step, point, start))
-        return length <= self.step * (size + self.step * first_size)
+        return length <= self.newton * (size + self.step * first_size)
 
 
 def relative_size(step: Array, point: Array, gradient: Array) -> Array:

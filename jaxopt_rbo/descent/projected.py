@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from jaxopt_rbo.descent.adapter import Resumable, SelfEvaluating
+from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.flat_rule import module_of, no_line_search
+from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.mean_gradient import MeanGradient
+from jaxopt_rbo.descent.trust_region import TrustRegion
 from jaxopt_rbo.linalg.dense import as_real
 from jaxopt_rbo.loop.nonsmooth import as_nonsmooth, require_within
 from jaxopt_rbo.manifolds.chart import Chart
@@ -22,7 +24,7 @@ from jaxopt_rbo.programs.cache import call_compiled
 
 
 def require_faces(method: SelfEvaluating) -> None:
-    if not isinstance(method, Resumable):
+    if not isinstance(method, LineSearchMethod | TrustRegion):
         raise TypeError(
             "This solver takes neither bounds nor a penalty. rbo.lbfgs(), the other line searches, "
             "rbo.trust_region() and optax's rules do."
