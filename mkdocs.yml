@@ -48,6 +48,7 @@ nav:
       - calls.md
       - statuses.md
       - manifolds.md
+      - bounds.md
       - optax.md
       - curvature.md
       - derivatives.md

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 BOUNDS = {
     "pca": (0, 2e-2),
     "karcher_layer": (0, 0.08),
+    "weighted_lasso": (0.4, 0.49),
     "matrix_completion": (0, 2e-2),
     "rotation_sync": (0, 3),
     "hyperbolic_embedding": (0, 0.08),

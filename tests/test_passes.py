@@ -41,6 +41,18 @@ def test_a_misspelt_setting_is_refused(setting, monkeypatch):
         switch.is_on("staging")
 
 
+def test_a_second_reverse_pass_keeps_the_matrix_first():
+    matrix, v = np.random.default_rng(0).normal(size=(5, 4)), np.arange(4.0)
+
+    def product(v):
+        return jax.vjp(jax.grad(lambda w: jnp.sum((matrix @ w) ** 2) / 2), v)[1](v)[0]
+
+    assert_allclose(with_quick_products(product, v), matrix.T @ matrix @ v)
+    vector_first = "([0], [1])"
+    assert vector_first in str(jax.make_jaxpr(product)(v))
+    assert vector_first not in str(jax.make_jaxpr(lambda v: with_quick_products(product, v))(v))
+
+
 def test_steered_products_equal_the_plain_ones_that_remain_when_it_is_off(without):
     rng = np.random.default_rng(0)
     stack, inputs = rng.normal(size=(2, 5, 4)), (rng.normal(size=(4, 3)), rng.normal(size=3))

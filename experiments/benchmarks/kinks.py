@@ -96,7 +96,7 @@ def least_effort(
         result, seconds = report.timed(functools.partial(run, effort))
         first = first or seconds
         if suffices(result):
-            return first, fastest(functools.partial(run, effort), 3 if seconds > 1 else 7)
+            return first, fastest(functools.partial(run, effort), 1 if seconds > 1 else 7)
     return first or math.inf, math.inf
 
 
@@ -169,23 +169,33 @@ def lasso_hypergradient(correlation: float, share: float) -> list[object]:
         validation, lambda x, w, *data: squares(w, *data[:2]), y_penalty=lambda x, *_: rbo.L1(x)
     )
 
-    @jax.jit
-    def by_jaxopt(data: Any, tol: Array) -> Array:
-        solve = functools.partial(jaxopt.linear_solve.solve_normal_cg, tol=tol)
-        settings = {"tol": tol, "maxiter": 100_000, "implicit_diff_solve": solve}
-        solver = jaxopt.ProximalGradient(squares, jaxopt.prox.prox_lasso, **settings)
-        return jax.grad(lambda x: squares(solver.run(start, x, *data[:2]).params, *data[2:]))(
-            weight
+    @functools.partial(jax.jit, static_argnums=0)
+    def by_jaxopt(accelerated: bool, data: Any, tol: Array) -> Array:
+        solver = jaxopt.ProximalGradient(
+            squares,
+            jaxopt.prox.prox_lasso,
+            maxiter=20_000,
+            tol=tol,
+            acceleration=accelerated,
+            implicit_diff_solve=functools.partial(jaxopt.linear_solve.solve_bicgstab, tol=tol),
         )
+
+        def outer(x: Array) -> Array:
+            return squares(solver.run(start, x, *data[:2]).params, *data[2:])
+
+        return jax.grad(outer)(weight)
 
     def suffices(gradient: Array) -> Array:
         return abs(gradient - truth) <= GRADIENT_ERROR * abs(truth)
 
-    data = jax.device_put(data)
-    peer = least_effort(functools.partial(by_jaxopt, data), 10.0 ** -np.arange(3, 13), suffices)
+    data, tols = jax.device_put(data), 10.0 ** -np.arange(4, 13)
+    peer = min(
+        least_effort(functools.partial(by_jaxopt, accelerated, data), tols, suffices)[1]
+        for accelerated in (True, False)
+    )
     own = least_effort(lambda _: rbo.hypergradient(problem, weight, start, data), [None], suffices)
-    seconds = (f"{t:.2f}" for t in (*own, peer[1]))
-    return [correlation, share, np.count_nonzero(w), *seconds, f"{peer[1] / own[1]:.1f}"]
+    seconds = (f"{t:.2f}" for t in (*own, peer))
+    return [correlation, share, np.count_nonzero(w), *seconds, f"{peer / own[1]:.1f}"]
 
 
 def elastic_net(rows: int, columns: int, correlation: float) -> list[object]:

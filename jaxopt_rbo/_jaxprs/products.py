@@ -1,4 +1,4 @@
-"""Steering a derivative's matrix products past two slow kernels of XLA on CPU."""
+"""Steering a derivative's matrix products past slow kernels of XLA on CPU."""
 
 import functools
 import math
@@ -20,9 +20,10 @@ def with_quick_products[Result](fn: Callable[..., Result], *args: PyTree) -> Res
     """`fn(*args)`, with the same values.
 
     Reverse mode transposes the results of products, and XLA runs the two fused several times
-    slower than apart. Matrix-vector products get `quick_on_cpu`. Stacks are flattened to matrices,
-    which XLA multiplies in place where it would first copy a stack's transpose; but not on
-    several devices, where that would gather a sharded stack.
+    slower than apart. Matrix-vector products get `quick_on_cpu`. For `v @ M.T`, which a second
+    reverse pass makes of `M @ v`, XLA would copy M each time, so the two change places. Stacks are
+    flattened to matrices, which XLA multiplies in place where it would first copy a stack's
+    transpose; but not on several devices, where that would gather a sharded stack.
     """
     if not is_on("products"):
         return fn(*args)
@@ -61,6 +62,9 @@ def _product(equation: core.JaxprEqn, is_transposed: bool, a: Array, b: Array) -
     if max(a.ndim, b.ndim) > 2 and not batched[0] and not may_be_sharded():
         (a, left), (b, right) = map(_as_matrix, (a, b), contracted, strict=True)
         params = params | {"dimension_numbers": (((left,), (right,)), ((), ()))}
+    sides = params["dimension_numbers"][0]
+    if free[0] == 1 < free[1] and not batched[0] and b.ndim - 1 in sides[1]:
+        a, b, params = b, a, params | {"dimension_numbers": (sides[::-1], ((), ()))}
     product: Callable[..., Array] = functools.partial(jax.lax.dot_general, **params)
     result = quick_on_cpu(product, a, b) if min(free) == 1 < max(free) else product(a, b)
     return unfused(result.reshape(shape)) if is_transposed else result.reshape(shape)

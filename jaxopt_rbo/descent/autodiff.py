@@ -1,5 +1,6 @@
 """Gradients and Hessian products of a function of a point, in whichever mode JAX can take them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,9 +24,13 @@ NO_RULE = (NotImplementedError, TypeError, ValueError, jax.errors.UnexpectedTrac
 
 
 def value_and_gradient(fn: Function, point: Leaves) -> tuple[tuple[Array, PyTree], Leaves]:
+    return with_quick_products(functools.partial(_in_either_mode, fn), point)
+
+
+def _in_either_mode(fn: Function, point: Leaves) -> tuple[tuple[Array, PyTree], Leaves]:
     """By reverse mode; or where that fails, as on a `while_loop`, by forward mode."""
     try:
-        return with_quick_products(jax.value_and_grad(fn, has_aux=True), point)
+        return jax.value_and_grad(fn, has_aux=True)(point)
     except NO_RULE:
         flat, unravel = ravel_pytree(point)
 
@@ -52,18 +57,17 @@ def second_order(
     A chart that is `faced` keeps the free entries that it has.
     """
 
-    def gradient(point: Leaves) -> tuple[Leaves, tuple[Array, PyTree]]:
-        return value_and_gradient(fn, point)[::-1]
-
     def reverse() -> tuple[Leaves, Callable[[Leaves], Leaves], Any]:
-        # Pulling back the gradient also works through a `custom_vjp`.
+        # Pulling back the gradient also works through a `custom_vjp`. Products that were steered
+        # inside it would hide their transposes from the steering outside.
         euclidean, pull, output = with_quick_products(
-            lambda point: jax.vjp(gradient, point, has_aux=True), x.point
+            lambda point: jax.vjp(lambda a: _in_either_mode(fn, a)[::-1], point, has_aux=True),
+            x.point,
         )
         return euclidean, lambda u: with_quick_products(lambda u: pull(u)[0], u), output
 
     def forward() -> tuple[Leaves, Callable[[Leaves], Leaves], Any]:
-        return jax.linearize(gradient, x.point, has_aux=True)
+        return jax.linearize(lambda a: value_and_gradient(fn, a)[::-1], x.point, has_aux=True)
 
     for mode in (reverse, forward):
         try:

@@ -29,6 +29,7 @@ _BATCH = 64
 _PROBES, _ROUNDS = 6, 12
 _BALANCED = 30.0
 """Rows whose norms lie within this factor of each other need no scaling."""
+_FEW_HELD = 0.1
 _WEAK = 16
 """An eigenvalue below this many times the products' error is as good as zero."""
 
@@ -198,7 +199,10 @@ class Curvature(NamedTuple):
 
         Where `fits` is false, it is only a diagonal.
         """
-        hessian = hessian.released()
+        if hessian.held is not None:
+            # The bases are for all coordinates, and say little about a face that holds many.
+            is_wide = hessian.held.mean(dtype=self.factor.dtype) < _FEW_HELD
+            hessian, fits = hessian.released(), is_wide if fits is None else fits & is_wide
         units, flat, calls, last = _equilibrate(
             hessian, self.factor, _BALANCED, _ROUNDS, self.leaves
         )
