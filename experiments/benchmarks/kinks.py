@@ -43,7 +43,7 @@ def squares(w: Array, inputs: Array, targets: Array) -> Array:
 
 
 def regression(rows: int, columns: int, correlation: float, seed: int) -> tuple[Any, Any]:
-    """Neighbouring columns are correlated, one in 100 matters, and noise is a third of the signal."""
+    """Neighbouring columns correlate, one in 100 matters, and noise is a third of the signal."""
     rng = np.random.default_rng(seed)
     draws = rng.normal(size=(rows, columns))
     inputs = scipy.signal.lfilter([(1 - correlation**2) ** 0.5], [1, -correlation], draws)

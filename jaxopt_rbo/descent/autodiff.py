@@ -58,8 +58,8 @@ def second_order(
     """
 
     def reverse() -> tuple[Leaves, Callable[[Leaves], Leaves], Any]:
-        # Pulling back the gradient also works through a `custom_vjp`. Products that were steered
-        # inside it would hide their transposes from the steering outside.
+        # Pulling back the gradient also works through a `custom_vjp`. Steering the products inside
+        # it too would hide their transposes from the steering outside.
         euclidean, pull, output = with_quick_products(
             lambda point: jax.vjp(lambda a: _in_either_mode(fn, a)[::-1], point, has_aux=True),
             x.point,
