@@ -367,7 +367,7 @@ def _descent_of(solver: Any, start: Start) -> tuple[Solver, Start]:
     if isinstance(module, Strategy):
         raise TypeError("solver needs only values, so it is for rbo.search. Here try rbo.lbfgs().")
     if isinstance(module, Projected):
-        solver, (bounds, penalty) = module.tx, module.given.manifold
+        solver, (bounds, penalty) = module.tx, module.given.content
         start = start._replace(
             bounds=bounds if start.bounds is None else start.bounds,
             penalty=penalty if start.penalty is None else start.penalty,

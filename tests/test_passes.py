@@ -18,7 +18,7 @@ from tests.pages import ROOT
 @pytest.mark.parametrize(
     ("setting", "backend", "expected"),
     [
-        (None, "cpu", ["staging", "products", "lanes", "packing"]),
+        (None, "cpu", ["staging", "products", "lanes", "packing", "columns"]),
         (None, "gpu", ["staging", "packing"]),
         ("off", "cpu", []),
         ("", "cpu", []),

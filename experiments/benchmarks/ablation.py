@@ -10,6 +10,7 @@ from jax import Array
 
 import jaxopt_rbo as rbo
 from experiments import report
+from experiments.benchmarks import kinks
 from experiments.benchmarks.growth import leafwise
 from experiments.benchmarks.measure import fastest, in_new_process
 from experiments.similarity_problem import PROBLEM, make_instance
@@ -90,12 +91,19 @@ def many_leaves() -> Work:
     )
 
 
+def sparse_hypergradient() -> Work:
+    """One coefficient in eight is not zero, so Hessian products need few of the columns."""
+    data, start = jax.device_put(kinks.halves(1000, 5000, 0.6)), jnp.zeros(5000)
+    return lambda: rbo.solve(kinks.LASSO, 0.05, start, data, max_steps=0, tol=0)
+
+
 WORK = [
     ("staging", "solve: matrix similarity, n = 1000", similarity),
     ("staging", "solve: a ridge head on a network, 10 steps", ridge_head),
     ("products", "minimize: logistic regression, 10,000 x 300, 20 steps", logistic_regression),
     ("lanes", "vmap of solve: 64 ridge penalties", ridge_paths),
     ("packing", "minimize: 40 Stiefel leaves, 20 steps", many_leaves),
+    ("columns", "solve: a lasso's hypergradient, 1,000 x 5,000", sparse_hypergradient),
     ("draws", "search: Rastrigin in 10 unknowns", rugged_search),
 ]
 

@@ -154,6 +154,11 @@ def validation(x: Array, w: Array, *data: Array) -> Array:
     return squares(w, *data[2:])
 
 
+LASSO = rbo.Bilevel(
+    validation, lambda x, w, *data: squares(w, *data[:2]), y_penalty=lambda x, *_: rbo.L1(x)
+)
+
+
 def halves(rows: int, columns: int, correlation: float) -> tuple[Any, ...]:
     inputs, targets = regression(2 * rows, columns, correlation, 1)
     return inputs[:rows], targets[:rows], inputs[rows:], targets[rows:]
@@ -165,9 +170,6 @@ def lasso_hypergradient(correlation: float, share: float) -> list[object]:
     w = Lasso(weight, fit_intercept=False, tol=1e-14, max_iter=10**5).fit(inputs, targets).coef_
     kept, residuals = inputs[:, w != 0], held_inputs @ w - held_targets
     truth = -residuals @ held_inputs[:, w != 0] @ np.linalg.solve(kept.T @ kept, np.sign(w[w != 0]))
-    problem = rbo.Bilevel(
-        validation, lambda x, w, *data: squares(w, *data[:2]), y_penalty=lambda x, *_: rbo.L1(x)
-    )
 
     @functools.partial(jax.jit, static_argnums=0)
     def by_jaxopt(accelerated: bool, data: Any, tol: Array) -> Array:
@@ -193,7 +195,7 @@ def lasso_hypergradient(correlation: float, share: float) -> list[object]:
         least_effort(functools.partial(by_jaxopt, accelerated, data), tols, suffices)[1]
         for accelerated in (True, False)
     )
-    own = least_effort(lambda _: rbo.hypergradient(problem, weight, start, data), [None], suffices)
+    own = least_effort(lambda _: rbo.hypergradient(LASSO, weight, start, data), [None], suffices)
     seconds = (f"{t:.2f}" for t in (*own, peer))
     return [correlation, share, np.count_nonzero(w), *seconds, f"{peer / own[1]:.1f}"]
 

@@ -11,9 +11,10 @@ import jax
 from jaxopt_rbo.linalg.meshes import may_be_sharded
 
 VARIABLE = "JAXOPT_RBO_PASSES"
-PASSES = ("staging", "products", "lanes", "packing")
-_FOR_CPU = ("products", "lanes")
-_FOR_ONE_DEVICE = ("lanes", "packing")
+PASSES = ("staging", "products", "lanes", "packing", "columns")
+_FOR_CPU = ("products", "lanes", "columns")
+"""Where lanes do not run in turn, each would hold its own copy of the columns."""
+_FOR_ONE_DEVICE = ("lanes", "packing", "columns")
 """Joining sharded leaves, or running sharded lanes in turn, would gather them."""
 
 
@@ -21,7 +22,7 @@ def is_on(name: str) -> bool:
     """Whether this pass applies. Those that work round XLA's CPU backend apply only there."""
     if name in _FOR_ONE_DEVICE and may_be_sharded():
         return False
-    if name == "products" and not jax.sharding.get_abstract_mesh().empty:
+    if name in ("products", "columns") and not jax.sharding.get_abstract_mesh().empty:
         return False  # It would trace each product again, under a mesh that may not be its own.
     return name in chosen() and (name not in _FOR_CPU or jax.default_backend() == "cpu")
 

@@ -9,14 +9,18 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from jaxopt_rbo._jaxprs.columns import on_free_columns
 from jaxopt_rbo.bilevel.hessian_solver import Work
-from jaxopt_rbo.bilevel.oracles import Slice
+from jaxopt_rbo.bilevel.oracles import Lower, Slice
+from jaxopt_rbo.descent.autodiff import second_order
 from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.objective import Smooth
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.solver import begin, run
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.descent.termination import Termination
+from jaxopt_rbo.linalg.branching import cond, greatest_of_lanes
+from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.linalg.dense import dot
 from jaxopt_rbo.manifolds.chart import Chart
@@ -56,3 +60,17 @@ def find_face(
     model = Curvature(shift.units, work.preconditioner.model.built)
     end, _ = run(method, objective, rule, start._replace(model=model))
     return end.x, work.plus(lower_gradients=end.counts.gradients)
+
+
+def on_face(lower: Lower) -> Operator:
+    """The lower Hessian, as far as the free entries go."""
+    y = lower.y
+    if not isinstance(y, Face):
+        return lower.hessian
+    free = y.packing.from_vector(y.free)
+    narrow = on_free_columns(lambda point: lower.function(point)[0], y.point, free)
+    quick = narrow and second_order(lambda point: (narrow[0](point), None), y, faced=True)
+    if narrow is None or quick is None:
+        return lower.hessian
+    fits = ~greatest_of_lanes(~narrow[1])
+    return lambda m: cond(fits, quick[2], lower.hessian, m)

@@ -154,6 +154,8 @@ class HessianSolver(NamedTuple):
     y: Chart
     hessian: Operator
     user_preconditioner: UserPreconditioner | None
+    on_face: Operator
+    """`hessian`, for solves, which read only the free entries of a product."""
 
     def prepare(self, work: Work, enabled: Array) -> Work:
         """Rebuild the preconditioner if earlier solves asked for that."""
@@ -203,7 +205,7 @@ class HessianSolver(NamedTuple):
         cost, shift = self.problem.cost, work.preconditioner.shift
         assert shift is not None
         result = cg(
-            lambda m: self.hessian(m) + shift.apply(m),
+            lambda m: self.on_face(m) + shift.apply(m),
             b,
             rtol=rtol,
             atol=atol,

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.bilevel.damped_step import DampedStep, Sample
-from jaxopt_rbo.bilevel.face_search import find_face
+from jaxopt_rbo.bilevel.face_search import find_face, on_face
 from jaxopt_rbo.bilevel.hessian_solver import UNCAPPED, HessianSolver, UserPreconditioner, Work
 from jaxopt_rbo.bilevel.oracles import Lower, Oracles, Slice
 from jaxopt_rbo.bilevel.symmetry import probe_flat_directions
@@ -243,7 +243,9 @@ class Newton:
     def _advance(self, state: _State, here: Sample, lower: Lower, enabled: Array) -> _State:
         """At an accepted y: measure h if y is near its solution; stop, or plan the next step."""
         step, precision = state.step, self.precision
-        solver = HessianSolver(self.problem, here.chart, lower.hessian, self.preconditioner)
+        solver = HessianSolver(
+            self.problem, here.chart, lower.hessian, self.preconditioner, on_face(lower)
+        )
         work = solver.prepare(state.work, enabled)
 
         lowest = here.value + precision.noise(here.value) < state.best_value

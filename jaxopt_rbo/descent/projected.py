@@ -48,7 +48,7 @@ class Projected(eqx.Module):
 
     def init(self, params: PyTree) -> optax.OptState:
         state, method = self.tx.init(params), module_of(self.tx)
-        if (bounds := self.given.manifold[0]) is not None:
+        if (bounds := self.given.content[0]) is not None:
             require_within(bounds, params, Layout.of(params, method.manifold, "params"))
         _, _, _, leaves = self._kinked(params)
         if isinstance(method, SelfEvaluating):
@@ -62,7 +62,7 @@ class Projected(eqx.Module):
     ) -> tuple[PyTree, optax.OptState]:
         if isinstance(module_of(self.tx), SelfEvaluating) or params is None:
             return self.tx.update(
-                updates, state, params, nonsmooth=self.given.manifold, **extra_args
+                updates, state, params, nonsmooth=self.given.content, **extra_args
             )
         if "value_fn" in extra_args:
             extra_args["value_fn"] = no_line_search
@@ -83,7 +83,7 @@ class Projected(eqx.Module):
     def _kinked(self, params: PyTree) -> tuple[list[Any], Assigned, Nonsmooth, Leaves]:
         """The paths of the leaves that have a bound or a penalty, and all about them."""
         layout = Layout.of(params, module_of(self.tx).manifold, "params")
-        given = as_nonsmooth(*self.given.manifold, params, layout)
+        given = as_nonsmooth(*self.given.content, params, layout)
         paths = [p for p, a in jax.tree.leaves_with_path(params) if eqx.is_inexact_array(a)]
         chosen = [k for k in range(len(paths)) if given.concerns(k)] or [0]
 

@@ -75,8 +75,9 @@ class Start(NamedTuple):
         """With the point moved inside its bounds."""
         if (given := self.nonsmooth()) is None:
             return self
-        leaves = map(jnp.clip, variables_of(self.point), given.lows, given.highs, strict=True)
-        return self._replace(point=self.layout().rebuild(list(leaves)))
+        rows = zip(variables_of(self.point), given.lows, given.highs, strict=True)
+        leaves = [jnp.clip(*jnp.broadcast_arrays(*row)) for row in rows]
+        return self._replace(point=self.layout().rebuild(leaves))
 
     def require(self) -> None:
         """Raise if the point is concrete, and off its manifold or outside its bounds."""

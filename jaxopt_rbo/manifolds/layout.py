@@ -66,10 +66,10 @@ class ManifoldTree(eqx.Module):
 
 
 class Sealed:
-    """Manifolds whose arrays no pytree shows. `nnx.Optimizer` refuses an optimiser with any."""
+    """Settings whose arrays no pytree shows. `nnx.Optimizer` refuses an optimiser with any."""
 
-    def __init__(self, manifold: PyTree) -> None:
-        self.manifold = manifold
+    def __init__(self, content: PyTree) -> None:
+        self.content = content
 
 
 class Assigned(eqx.Module):
@@ -236,7 +236,8 @@ def _label(name: str, path: Path) -> str:
 
 
 def _unwrapped(spec: PyTree) -> PyTree:
-    return _unwrapped(spec.manifold) if isinstance(spec, ManifoldTree | Sealed) else spec
+    spec = spec.content if isinstance(spec, Sealed) else spec
+    return _unwrapped(spec.manifold) if isinstance(spec, ManifoldTree) else spec
 
 
 def _given(spec: PyTree, point: PyTree, leaves: dict[Path, Array], name: str) -> dict[Path, Any]:

@@ -196,3 +196,37 @@ def test_mistakes_are_named(options, words):
 def test_the_penalty_estimator_refuses_kinks_below():
     with pytest.raises(TypeError, match="neither y_bounds nor y_penalty"):
         rbo.solve(boxed(), [1, 1], np.zeros(4), solver=rbo.rf2sa())
+
+
+@pytest.mark.parametrize("x", [(-1.0, -2.0), (-7.0, 0.0)], ids=["few free", "many free"])
+def test_large_data_gives_the_same_hypergradient_on_its_free_columns(x):
+    data = halves(300, 600)
+    found = rbo.hypergradient(NET, list(x), np.zeros(600), data)
+    np.testing.assert_allclose(found, true_gradient(x, data), rtol=1e-7)
+
+
+def test_strict_promotion_and_no_leaked_tracers():
+    def upper(x, y):
+        return jnp.sum((y["rows"] - 1) ** 2) + jnp.sum(y["basis"])
+
+    problem = rbo.Bilevel(
+        upper,
+        lambda x, y: upper(x, y),
+        y_manifold={"basis": rbo.Stiefel()},
+        x_bounds=(0, 1),
+        y_bounds=lambda x: (None, {"rows": x, "basis": None}),
+        y_penalty=lambda x: {"rows": rbo.GroupL1(x), "basis": rbo.L1(x[0])},
+    )
+    x, y = np.full(2, 0.5, "f"), {"rows": np.zeros((2, 2), "f"), "basis": np.eye(3, 2, dtype="f")}
+    tx = rbo.riemannian(optax.sgd(0.1), bounds=(0, [1, 2]), penalty=rbo.L1(0.1))
+
+    def run(x):
+        moves, _ = tx.update(x, tx.init(x), x)
+        return rbo.solve(problem, x + moves, y, solver=rbo.implicit_lbfgs()).x
+
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+    ):
+        assert jax.eval_shape(run, x).dtype == np.float32
