@@ -48,7 +48,8 @@ _MESSAGES = {
     Status.RUNNING: "The solver has not stopped, and has met no fault.",
     Status.MAX_STEPS: (
         "The steps ran out. Raise max_steps or tol, or continue from this point. On batches, it "
-        "may help more to bring the unknowns to like scales."
+        "may help more to bring the unknowns to like scales. A run also crawls at a kink, as of "
+        "abs or clip: state those with penalty= and bounds=."
     ),
     Status.PRECISION_LIMIT: (
         "Rounding hides any further progress, and this point may not be a minimum. Use float64 if "

@@ -220,10 +220,11 @@ def test_many_leaves_on_several_manifolds():
     np.testing.assert_allclose(sol.x["spd"], 2 * np.eye(2), atol=1e-8)
 
 
-def test_a_kink_written_by_hand_points_to_the_arguments():
-    data = regression(*TALL)
-    sol = rbo.minimize(lambda w: squares(w, *data) + 0.1 * jnp.abs(w).sum(), np.ones(24))
-    assert sol.status == rbo.Status.STALLED
+@SHAPES
+def test_a_kink_written_by_hand_points_to_the_arguments(shape):
+    data = regression(*shape)
+    sol = rbo.minimize(lambda w: squares(w, *data) + 0.1 * jnp.abs(w).sum(), np.ones(shape[1]))
+    assert not sol.converged
     assert all(word in sol.message for word in ("kink", "penalty=", "bounds="))
 
 
