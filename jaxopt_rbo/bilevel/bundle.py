@@ -29,7 +29,7 @@ class Bundle(NamedTuple):
     gradients: Array
     pieces: Array
     """A hash of the contacts of y, which names the smooth piece of F."""
-    count: Array
+    pushed: Array
     sizes: Array
     """The greatest magnitude that each entry of x has had."""
     at_kink: Array
@@ -61,14 +61,14 @@ class PiecewiseHypergradient(RefinedHypergradient):
     def evaluate(self, state: State, step: Array) -> tuple[Chart, Evaluation, State]:
         x, there, state = super().evaluate(state, step)
         bundle, found = state.cache.bundle, there.inner
-        slot = bundle.count % len(bundle.points)
-        pushed = bundle._replace(
+        slot = bundle.pushed % len(bundle.points)
+        longer = bundle._replace(
             points=bundle.points.at[slot].set(x.flatten(x.point)),
             gradients=bundle.gradients.at[slot].set(found.full_gradient),
             pieces=bundle.pieces.at[slot].set(_piece(found.y)),
-            count=bundle.count + 1,
+            pushed=bundle.pushed + 1,
         )
-        bundle = select(found.ok & jnp.isfinite(norm(found.gradient)), pushed, bundle)
+        bundle = select(found.ok & jnp.isfinite(norm(found.gradient)), longer, bundle)
         return x, there, state._replace(cache=state.cache._replace(bundle=bundle))
 
     def confirm(self, before: State, state: State) -> State:
@@ -77,7 +77,7 @@ class PiecewiseHypergradient(RefinedHypergradient):
         weights = jnp.abs(bundle.gradients) + jnp.abs(state.gradient)[None]
         gaps = jnp.sum(weights * jnp.abs(bundle.points - x.flatten(x.point)[None]), 1)
         near = gaps <= precision.step * matmul(weights, sizes)
-        near &= jnp.arange(len(near), dtype=jnp.int32) < bundle.count
+        near &= jnp.arange(len(near), dtype=jnp.int32) < bundle.pushed
 
         # Without a tol, each entry is measured beside its own size.
         units = jnp.ones_like(sizes) if state.model is None else jnp.where(sizes > 0, sizes, 1)

@@ -50,4 +50,4 @@ class LowerKinks(eqx.Module):
         return value if given is None else penalised(value, given, self.packing.unpack(y))
 
     def _nonsmooth(self, x: Leaves) -> Nonsmooth | None:
-        return self.given and self.given(self.x_layout.rebuild(x))
+        return None if self.given is None else self.given(self.x_layout.rebuild(x))

@@ -90,7 +90,7 @@ class Estimate(NamedTuple):
         chart, aux = oracles.y_chart(y), oracles.blank_aux()
         return cls(
             chart, v, unknown, unknown, gradient, aux, unknown, unknown, unknown, no, no, running
-        )._replace(whole_gradient=oracles.x_layout.kinks and gradient)
+        )._replace(whole_gradient=None if oracles.x_layout.kinks is None else gradient)
 
     def with_gradient(self, x: Chart, gradient: Array) -> Estimate:
         whole = None if self.whole_gradient is None else gradient

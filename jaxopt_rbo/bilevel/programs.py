@@ -51,19 +51,19 @@ def solve_program(
 def solution_of(method: BilevelSolver, end: State, history: History | None) -> Solution:
     estimate, spent = end.here.inner, is_any(end.status, *UNCLAIMED)
     checked = estimate.probed | (spent & jnp.isfinite(estimate.error))
-    grad_norm = norm(estimate.gradient)
-    if (bundle := end.cache.bundle) is not None:
-        grad_norm = jnp.where(bundle.at_kink, bundle.least, grad_norm)
-    return Solution.of(end.report, end.x.point, history).replace(
+    solution = Solution.of(end.report, end.x.point, history).replace(
         y=estimate.y.point,
         # The correction sharpens a checked value, but can ruin one whose inner solves failed.
         value=jnp.where(estimate.ok & checked, estimate.corrected, estimate.value),
-        grad_norm=grad_norm,
+        grad_norm=norm(estimate.gradient),
         lower_grad_norm=estimate.lower_norm,
         linear_residual=estimate.linear_norm,
         aux=estimate.aux,
         model_state=method.model_state(end),
     )
+    if (bundle := end.cache.bundle) is None:
+        return solution
+    return solution.replace(grad_norm=jnp.where(bundle.at_kink, bundle.least, solution.grad_norm))
 
 
 def hypergradient_program(statement: Statement, cap: Array) -> tuple[PyTree, Array]:

@@ -69,14 +69,14 @@ class Found(NamedTuple):
 
     def chart(self, x: Leaves) -> Chart:
         chart = Chart.at(self.manifolds, x, jnp.result_type(*x), self.packing)
-        if self.kinks is None:
+        if self.kinks is None or self.contact is None:
             return chart
         return Face.around(chart, self.kinks).with_free(self.contact == Contact.NONE)
 
 
 def on_bounds(x: Leaves, kinks: Kinks | None, contact: Array | None) -> Leaves:
     """x, with each entry that rests on a bound replaced by that, so that the two move together."""
-    if kinks is None:
+    if kinks is None or contact is None:
         return x
     entries = kinks.packing.to_vector([pack.astype(kinks.low.dtype) for pack in x])
     packs = kinks.packing.from_vector(kinks.on_bounds(entries, contact))

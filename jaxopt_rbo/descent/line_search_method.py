@@ -72,12 +72,10 @@ class LineSearchMethod(Resumable):
 
         trial = compare(state, step, x, there, precision)
         may_grow = size < self.direction.longest(state)
-        is_flat = trial.start_slope >= 0
         if isinstance(face := before.x, Face):
-            whole = size * before.direction
-            # Kinks may leave a longer step no longer, and a long one no longer downhill.
-            may_grow &= dot(before.gradient, face.rounded(2 * whole)) < 1.5 * trial.start_slope
-            is_flat &= dot(before.gradient, Chart.rounded(face, whole)) >= 0
+            # Kinks may cut a longer step back to this one.
+            longer = face.rounded(2 * size * before.direction)
+            may_grow &= dot(before.gradient, longer) < 1.5 * trial.start_slope
         if len(recent) > 1:
             # A non-monotone search lengthens only a step that showed no curvature to learn from.
             may_grow &= trial.end_slope <= trial.start_slope
@@ -85,7 +83,10 @@ class LineSearchMethod(Resumable):
         accepted, bracket = self.line_search.step(bracket, trial._replace(may_grow=may_grow))
         bracket = bracket._replace(trials=bracket.trials + 1)
         state, taken = take(state, x, there, accepted, precision)
-        vanished = is_flat & (bracket.low == 0)
+        vanished = (trial.start_slope >= 0) & (bracket.low == 0)
+        if isinstance(face, Face):
+            # A step that its cuts have turned uphill leads down again once it is shorter.
+            vanished &= dot(before.gradient, Chart.rounded(face, size * before.direction)) >= 0
         failed, moved = (
             trying & ~taken & ((bracket.trials >= _MAX_TRIALS) | vanished),
             trying & taken,
@@ -124,10 +125,11 @@ class LineSearchMethod(Resumable):
         assert state.model is not None
         memory, jumps = state.memory, state.task == Task.JUMP
         # A dense model knows all that the pairs do.
-        pairs = memory.pairs.forget(jumps | (self.uses_model and state.model.is_dense))
+        is_newton = self.uses_model and state.model.is_dense
+        pairs = memory.pairs.forget(jumps | is_newton)
         bracket = select(jumps | self.uses_model, Bracket.start(state.x.dtype), memory.bracket)
         state = state._replace(memory=memory._replace(pairs=pairs, bracket=bracket))
-        if isinstance(state.x, Face) and self.uses_model and state.model.is_dense:
+        if isinstance(state.x, Face) and is_newton:
             # The review's Newton step knows nothing of the kinks on its way.
             return state._replace(direction=jnp.where(jumps, state.direction, self._planned(state)))
         return state

@@ -83,7 +83,8 @@ class Projected(eqx.Module):
     def _kinked(self, params: PyTree) -> tuple[list[Any], Assigned, Nonsmooth, Leaves]:
         """The paths of the leaves that have a bound or a penalty, and all about them."""
         layout = Layout.of(params, module_of(self.tx).manifold, "params")
-        given = as_nonsmooth(*self.given.content, params, layout)
+        bounds, penalty = self.given.content
+        given = as_nonsmooth(bounds, penalty, params, layout)
         paths = [p for p, a in jax.tree.leaves_with_path(params) if eqx.is_inexact_array(a)]
         chosen = [k for k in range(len(paths)) if given.concerns(k)] or [0]
 

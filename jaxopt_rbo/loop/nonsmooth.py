@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.kinks import Nonsmooth
 from jaxopt_rbo.manifolds.layout import Layout, is_number_list, penalties_of, variables_of
-from jaxopt_rbo.manifolds.packing import Leaves
 from jaxopt_rbo.manifolds.sparse_stiefel import MAX_COLUMNS
 from jaxopt_rbo.manifolds.sphere import Sphere
 from jaxopt_rbo.manifolds.stiefel import Stiefel
@@ -44,13 +43,13 @@ def as_nonsmooth(
                 f"On Stiefel, {prefix}penalty works for up to {MAX_COLUMNS} orthonormal vectors; "
                 f"{label} has {min(x.shape[-2:])}."
             )
-    sides = (list(map(_like, side, leaves, strict=True)) for side in (lows, highs))
-    return Nonsmooth(*sides, penalties)
+    lows, highs = (list(map(_like, side, leaves, strict=True)) for side in (lows, highs))
+    return Nonsmooth(lows, highs, penalties)
 
 
 def checked_bounds(
     bounds: Any, point: PyTree, layout: Layout, name: str, signs_on_spheres: bool = False
-) -> tuple[Leaves, Leaves]:
+) -> tuple[list[Any], list[Any]]:
     """The two sides for each variable; in float64, unless they are traced."""
     if not (isinstance(bounds, Sequence | np.ndarray | Array) and len(bounds) == 2):
         raise TypeError(

@@ -36,7 +36,7 @@ class Nonsmooth(NamedTuple):
 
     def concerns(self, k: int) -> bool:
         """Whether the k-th variable may have a bound or a penalty."""
-        sides = self.lows[k], self.highs[k]
+        sides: list[Any] = [self.lows[k], self.highs[k]]
         is_bounded = any(isinstance(a, jax.core.Tracer) or np.isfinite(a).any() for a in sides)
         return is_bounded or self.penalties[k] is not None
 
