@@ -41,7 +41,7 @@ def solve_program(
         end, history = run(*job, job.begin(limits.max_steps), history_steps, limits.bar)
         at_kink = end.cache.bundle and end.cache.bundle.at_kink
         return solution_of(method, end, history), Resting(
-            end.x.contact, end.here.inner.y.contact, at_kink
+            end.x.pressed, end.here.inner.y.pressed, at_kink
         )
 
     (solution, resting), sources = run_frozen(solve, method.together)

@@ -79,7 +79,7 @@ def _minimize(
             end, history = run(*job, history_steps, limits.bar)
         else:
             end, history = unroll(*job, unrolled_steps, history_steps is not None)
-        return Solution.of(end.report, end.x.point, history), end.x.contact
+        return Solution.of(end.report, end.x.point, history), end.x.pressed
 
     if unrolled_steps is None:
         solution = _with_implicit_derivatives(objective, solve, has_aux, solver.together)

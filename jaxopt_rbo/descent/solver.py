@@ -158,7 +158,10 @@ def _step(solver: Solver, oracle: Oracle, termination: Termination, before: Stat
     # An unrolled derivative must not pass through the tests, whose unused branches hold NaN.
     seen = termination.check(oracle, jax.lax.stop_gradient(state))
     # Only the range of the dtype can tell that a value or a point has run away.
-    sank = seen.value < -(jnp.abs(progress.first_value) + progress.first_norm) / eps**2
+    # A start near a maximum of value 0 has no scale of its own.
+    sank = (
+        seen.value < -jnp.maximum(jnp.abs(progress.first_value) + progress.first_norm, 1) / eps**2
+    )
     fled = norm(seen.x.extent()) > seen.first_size / eps**2
     broken = ~(jnp.isfinite(seen.value) & jnp.isfinite(seen.grad_norm))
     status = first_status(

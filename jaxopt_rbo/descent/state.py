@@ -73,7 +73,8 @@ class Progress(NamedTuple):
 
     def visit(self, value: Array, grad_norm: Array, precision: Precision) -> Progress:
         """Note a new point."""
-        is_first = self.first_norm == jnp.inf
+        # A stationary start of value 0 gives no scale, so the next point stands in.
+        is_first = (self.first_norm == jnp.inf) | (jnp.abs(self.first_value) + self.first_norm == 0)
         lower = value + precision.noise(value) < self.best_value
         flatter = grad_norm < 0.99 * self.best_norm
         return self._replace(

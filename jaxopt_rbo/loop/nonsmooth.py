@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.kinks import Nonsmooth
 from jaxopt_rbo.manifolds.layout import Layout, is_number_list, penalties_of, variables_of
+from jaxopt_rbo.manifolds.penalties import require_separable
 from jaxopt_rbo.manifolds.sparse_stiefel import MAX_COLUMNS
 from jaxopt_rbo.manifolds.sphere import Sphere
 from jaxopt_rbo.manifolds.stiefel import Stiefel
@@ -33,6 +34,7 @@ def as_nonsmooth(
         if one is None:
             continue
         one.check_shape(x.shape, label)
+        require_separable(one, x.shape)
         if is_curved(manifold) and type(manifold) not in (Sphere, Stiefel):
             raise ValueError(
                 f"{label} is on {type(manifold).__name__}, so it cannot have a {prefix}penalty: "
@@ -125,6 +127,8 @@ def _is_entries(value: Any) -> bool:
 
 
 def _for_leaf(value: Any, default: float, leaf: Array) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
     value = jax.tree.map(lambda a: default if a is None else a, value, is_leaf=lambda a: a is None)
     is_traced = any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(value))
     value = jnp.asarray(value) if is_traced else np.asarray(value, np.float64)

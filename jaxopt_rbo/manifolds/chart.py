@@ -63,6 +63,10 @@ class Chart(eqx.Module):
         """The `Contact` of each entry with those."""
         return None
 
+    @property
+    def pressed(self) -> Array | None:
+        return None
+
     def within(self, kinks: Any) -> Chart:
         """At the nearest point under other bounds and penalties."""
         return self

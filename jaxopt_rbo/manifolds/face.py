@@ -70,6 +70,14 @@ class Face(Chart):
         return jnp.where(x <= kinks.low, Contact.LOW, inside).astype(jnp.int32)
 
     @property
+    def pressed(self) -> Array:
+        """`contact`. Of two equal bounds, it names the one that the gradient presses on."""
+        is_pressed = (self.kinks.low == self.kinks.high) & (
+            self.slope > self.kinks.slope(self.entries)
+        )
+        return jnp.where(is_pressed, jnp.int32(Contact.HIGH), self.contact)
+
+    @property
     def is_leaving(self) -> Array:
         """Whether any entry is about to leave its kink."""
         return jnp.any(self.free & (self.contact != Contact.NONE))

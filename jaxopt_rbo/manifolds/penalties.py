@@ -119,6 +119,33 @@ class GroupL1(_Weighted):
         self._require_fit(tuple(groups), f"the groups of {name}, of shape")
 
 
+def require_separable(penalty: Penalty, shape: tuple[int, ...]) -> None:
+    """Raise if the slope of one group depends on others, which would make its zeros false."""
+    if type(penalty) in (L1, GroupL1):
+        return
+
+    def known(setting: Any) -> Any:
+        return (
+            np.ones(setting.shape, setting.dtype)
+            if isinstance(setting, jax.core.Tracer)
+            else setting
+        )
+
+    with jax.ensure_compile_time_eval():
+        penalty, rng = jax.tree.map(known, penalty), np.random.default_rng(0)
+        x, ranks = (jnp.asarray(rng.normal(size=shape), float) for _ in range(2))
+        ranks = jnp.broadcast_to(penalty.group_sum(ranks), shape)
+        kept, slope = ranks >= jnp.median(ranks), jax.grad(lambda x: jnp.sum(penalty.value(x)))
+        here, there = (jnp.where(kept, slope(a), 0) for a in (x, jnp.where(kept, x, -3 * x)))
+        differs = jnp.any(jnp.abs(here - there) > 1e-3 * jnp.abs(here).max())
+    # A value that closes over a traced one cannot be checked.
+    if not isinstance(differs, jax.core.Tracer) and differs:
+        raise ValueError(
+            f"{type(penalty).__name__}.value must be a sum over the entries, or over the groups "
+            "that its method group_sum names. Move any smooth part into the objective."
+        )
+
+
 def _is_one_array(node: Any) -> bool:
     """Whether this is a nested list of scalars, which a user means as one array."""
     return isinstance(node, list) and all(

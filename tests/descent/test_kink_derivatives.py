@@ -51,6 +51,13 @@ def test_second_derivatives_in_bounds_and_weights_match_a_closed_form():
         np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
+def test_of_equal_bounds_the_one_that_holds_has_the_derivative():
+    def least(bounds):
+        return rbo.minimize(lambda x: x[0] - 2 * x[1], np.ones(2), bounds=bounds, tol=1e-9).value
+
+    np.testing.assert_allclose(jax.grad(least)(jnp.ones((2, 2))), [[1, 0], [0, -2]])
+
+
 DATA = regression(60, 24)
 COVARIANCE = np.cov(DATA[0].T)[:12, :12]
 

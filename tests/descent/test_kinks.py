@@ -91,6 +91,11 @@ class Hinge(rbo.Penalty):
         return jnp.sum(jnp.maximum(x, 0))
 
 
+class Length(rbo.Penalty):
+    def value(self, x):
+        return jnp.linalg.norm(x)
+
+
 def test_a_users_own_penalties():
     data = regression(*WIDE)
     assert_same_sparse(fit(*data, penalty=ElasticNet(0.1, 0.3)).x, elastic_net(*data, 0.1, 0.3))
@@ -158,6 +163,15 @@ def test_a_maximum_on_a_bound_and_an_infinite_slope_are_no_obstacle():
     sol = rbo.minimize(fn, [0, 1, 0], bounds=([0, 0, 0], [2, None, 2]))
     assert sol.converged
     np.testing.assert_allclose(sol.x, [2, 0, 1], rtol=1e-9)
+
+
+@pytest.mark.parametrize("bounds", [None, np.transpose([(None, 1), (-1, None)])])
+@pytest.mark.parametrize(("start", "scale"), [(0, 1), (0, 1e16), (1e-17, 1)])
+def test_a_start_on_a_maximum_of_value_zero_does_not_diverge(bounds, start, scale):
+    x0, scale = np.full(2, start, np.float32), np.float32(scale)
+    sol = rbo.minimize(lambda x: scale * jnp.sum(x**4 - x**2), x0, bounds=bounds)
+    assert sol.converged
+    assert sol.value == pytest.approx(-scale / 2)
 
 
 def explained(x, covariance):
@@ -240,6 +254,7 @@ def test_a_kink_written_by_hand_points_to_the_arguments(shape):
         (lambda: {"penalty": rbo.L1([1, -1, 1])}, "weight of L1 must be finite and at least 0"),
         (lambda: {"penalty": rbo.L1(np.ones(4))}, "weight of L1 has shape"),
         (lambda: {"penalty": rbo.GroupL1(1, axis=1)}, "axis=1"),
+        (lambda: {"penalty": Length()}, "Length.value must be a sum over the entries"),
         (lambda: {"penalty": 0.1}, "penalty must hold penalties"),
         (lambda: {"penalty": jnp.abs}, "penalty"),
         (lambda: {"penalty": {"w": rbo.L1(1)}}, "penalty tree does not match"),
