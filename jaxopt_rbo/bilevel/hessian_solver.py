@@ -64,6 +64,8 @@ class Preconditioner(NamedTuple):
     """The CG steps since the last build that a fresh model would have saved."""
     shift: Shift | None = None
     """None only in an optax state."""
+    is_needed: Array | None = None
+    """If y has kinks: whether a search for its free entries has failed with only a diagonal."""
 
     @classmethod
     def identity(cls, size: int, dtype: DTypeLike) -> Preconditioner:
@@ -77,7 +79,7 @@ class Preconditioner(NamedTuple):
         shapes, dtype, cost = oracles.y_layout.packing.shapes, oracles.dtype, oracles.whole[1].cost
         model = Curvature.identity(shapes, dtype, _DENSE_LIMIT, cost)
         kept = saved or cls.identity(len(model.factor), dtype)
-        kept = kept.shiftable()
+        kept = kept.shiftable(oracles.y_layout.kinks is not None)
         if model.is_dense or cost.is_slight:
             return kept
         if model.leaves:
@@ -86,11 +88,15 @@ class Preconditioner(NamedTuple):
         return kept._replace(waste=jnp.zeros((), dtype))
 
     def saved(self) -> Preconditioner:
-        return self._replace(model=self.model._replace(leaves=()), waste=None, shift=None)
+        return self._replace(
+            model=self.model._replace(leaves=()), waste=None, shift=None, is_needed=None
+        )
 
-    def shiftable(self) -> Preconditioner:
+    def shiftable(self, has_kinks: bool) -> Preconditioner:
+        """With the fields that an optax state lacks."""
         off = Shift.off(jnp.ones(len(self.model.factor), self.condition.dtype))
-        return self._replace(shift=self.shift or off)
+        is_needed = jnp.bool_(False) if has_kinks and self.is_needed is None else self.is_needed
+        return self._replace(shift=self.shift or off, is_needed=is_needed)
 
     def switched(self, wanted: Array) -> Preconditioner:
         """With the shift turned on if it was off, or off if on. The model must then be rebuilt."""
@@ -175,12 +181,12 @@ class HessianSolver(NamedTuple):
             )
             shift = work.preconditioner.shift
             assert shift is not None
-            model, units, products = work.preconditioner.model.rebuilt_with_shift(
-                hessian, shift.size
-            )
+            # A face on the way to the solution is often singular, and its model must still serve.
+            size = (shift if self.y.held is None else shift._replace(is_on=yes)).size
+            model, units, products = work.preconditioner.model.rebuilt_with_shift(hessian, size)
             waste, shift = None if old.waste is None else 0 * one, shift._replace(units=units)
             return Work(
-                Preconditioner(model, yes, ~yes, one, one, waste, shift),
+                Preconditioner(model, yes, ~yes, one, one, waste, shift, old.is_needed),
                 work.counts.plus(hessian_products=products),
             )
 

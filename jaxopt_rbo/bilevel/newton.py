@@ -173,7 +173,9 @@ class Newton:
             estimate=start._replace(
                 error=zero + jnp.inf, certified=self.certifying, status=jnp.int32(Status.RUNNING)
             ),
-            work=work._replace(preconditioner=work.preconditioner.shiftable()),
+            work=work._replace(
+                preconditioner=work.preconditioner.shiftable(start.y.held is not None)
+            ),
             forcing=self._tighten(jnp.array(_FIRST_FORCING, zero.dtype)[self.accuracy.level], work),
             leeway=zero + 1,
             best_value=zero + jnp.inf,
@@ -191,17 +193,18 @@ class Newton:
             status=jnp.where(failed, end.switched, end.estimate.status)
         )
         learned = end.work.preconditioner.switched(failed)
-        learned = learned._replace(shift=work.preconditioner.shift and learned.shift)
+        if work.preconditioner.shift is None:
+            learned = learned._replace(shift=None, is_needed=None)
         return estimate, end.work._replace(preconditioner=learned)
 
     def _try(self, state: _State) -> _State:
         """Evaluate the lower objective at the trial y; go on from there, or shorten the step."""
         y = state.trial
-        if isinstance(base := state.step.base.chart, Face):
-            was_cut = (state.passes > 0) & jnp.any(y.contact != base.contact)
+        if y.held is not None:
+            was_cut = (state.passes > 0) & jnp.any(y.contact != state.step.base.chart.contact)
             wanted = ~state.done & ((state.passes == 0) | was_cut)
-            y, work = find_face(self.problem, self.problem.admitted(y), state.work, was_cut, wanted)
-            state = state._replace(work=work)
+            y, work, passes = find_face(self.problem, y, state.work, was_cut, wanted)
+            state = state._replace(work=work, passes=state.passes + passes)
         lower = self.problem.lower(y)
         y = lower.y
         here = Sample(

@@ -17,25 +17,29 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.face import Face
 
 
-def step_among_kinks(x: Face, gradient: Array, newton: Operator, rates: Array) -> Array:
+def step_among_kinks(
+    x: Face, gradient: Array, newton: Operator, rates: Array, is_dense: bool
+) -> Array:
     """The step. Entries that a gradient step would take to a kink go there, and the rest on.
 
-    That is Bertsekas's two-metric rule (1982). In a small problem it serves only for groups.
+    That is Bertsekas's two-metric rule. In a small problem or with a dense model it serves only for
+    groups, and other entries are followed from kink to kink.
 
     Args:
         x: the face.
         gradient: the shortest subgradient.
         newton: the linear map from a gradient to its quasi-Newton step.
         rates: the size of a gradient step, for each entry.
+        is_dense: whether that map starts from a dense model.
     """
-    is_small = gradient.size <= DENSE_LIMIT
-    if is_small and not x.kinks.has_groups:
+    follows = is_dense or gradient.size <= DENSE_LIMIT
+    if follows and not x.kinks.has_groups:
         return _along_edges(x, gradient, newton)
     target, near = x.landing(-rates * gradient)
-    near &= x.kinks.grouped if is_small else True
+    near &= x.kinks.grouped if follows else True
     rest = x.with_free(x.free & ~near)
     gradient = rest.project(gradient)
-    step = _along_edges(rest, gradient, newton) if is_small else rest.project(newton(gradient))
+    step = _along_edges(rest, gradient, newton) if follows else rest.project(newton(gradient))
     return jnp.where(near, target - x.entries, step)
 
 

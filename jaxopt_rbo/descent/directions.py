@@ -98,7 +98,7 @@ class LBFGS(Direction):
         newton = functools.partial(pairs.direction_from, first_guess)
         if isinstance(state.x, Face):
             direction = step_among_kinks(
-                state.x, state.gradient, newton, scale * model.units() ** 2
+                state.x, state.gradient, newton, scale * model.units() ** 2, model.is_dense
             )
         else:
             direction = newton(state.gradient)

@@ -6,6 +6,8 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
+from sklearn.datasets import load_breast_cancer
+from sklearn.preprocessing import scale
 
 import jaxopt_rbo as rbo
 from tests.regressions import assert_same_sparse, elastic_net, halves, on_support, squares
@@ -230,3 +232,21 @@ def test_strict_promotion_and_no_leaked_tracers():
         jax.checking_leaks(),
     ):
         assert jax.eval_shape(run, x).dtype == np.float32
+
+
+def test_an_ill_conditioned_svm_dual_follows_its_bound():
+    table, labels = load_breast_cancer(return_X_y=True)
+    table, signs = scale(table)[:200], 2.0 * labels[:200] - 1
+    gram = (np.exp(-3e-4 * ((table[:, None] - table) ** 2).sum(-1)) + 1) * np.outer(signs, signs)
+    problem = rbo.Bilevel(
+        lambda c, a: a.sum(), lambda c, a: a @ gram @ a / 2 - a.sum(), y_bounds=lambda c: (0, c)
+    )
+    root = np.linalg.cholesky(gram)
+    a = scipy.optimize.lsq_linear(
+        root.T, np.linalg.solve(root, np.ones(200)), (0, 1000), "bvls", tol=1e-14, max_iter=10**4
+    )
+    free, high = a.active_mask == 0, a.active_mask == 1
+    moves = np.linalg.solve(gram[np.ix_(free, free)], -gram[np.ix_(free, high)].sum(1))
+    assert rbo.hypergradient(problem, 1000, np.zeros(200)) == pytest.approx(
+        high.sum() + moves.sum()
+    )
