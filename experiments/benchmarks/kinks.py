@@ -225,7 +225,7 @@ def elastic_net(rows: int, columns: int, correlation: float) -> list[object]:
     steps = range(2, int(sol.steps) + 2, 2)
     level = least_effort(lambda n: solve(max_steps=n), steps, lambda sol: sol.value <= best)[1]
     whole = fastest(solve, 1)
-    seconds = (f"{t:.2f}" for t in (first, level, whole, peer))
+    seconds = (f"{t:.2f}" if t < math.inf else "not reached" for t in (first, level, whole, peer))
     ratios = (f"{peer / t:.1f}" for t in (level, whole))
     return [
         f"{rows:,} x {columns:,}",
