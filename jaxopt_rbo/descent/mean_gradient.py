@@ -32,8 +32,8 @@ class MeanGradient(NamedTuple):
         own = Chart.project(x, x.kinks.slope(x.entries))
         share = 1 / (1 + _WINDOW * self.steps.astype(gradient.dtype))
         mean = self.mean + share * (gradient - own - self.mean)
-        # On a bound a slope may be infinite, and would stay in the mean for ever.
         face, _ = x.facing(Chart.project(x, mean) + own)
+        # On a bound a slope may be infinite, and would stay in the mean for ever.
         kept = MeanGradient(
             optax.safe_increment(self.steps), jnp.where(jnp.isfinite(mean), mean, 0)
         )

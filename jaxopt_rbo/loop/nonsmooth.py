@@ -60,9 +60,8 @@ def checked_bounds(
         )
     lows = for_each_leaf(bounds[0], point, f"{name}[0]", -np.inf, _PAIRS_HINT)
     highs = for_each_leaf(bounds[1], point, f"{name}[1]", np.inf, _PAIRS_HINT)
-    for manifold, label, low, high in zip(
-        layout.manifolds, layout.labels, lows, highs, strict=True
-    ):
+    for k, (manifold, label) in enumerate(zip(layout.manifolds, layout.labels, strict=True)):
+        low, high = lows[k], highs[k]
         known = concrete([low, high])
         if len(known) == 2 and not np.all(low <= high):
             raise ValueError(
@@ -74,6 +73,9 @@ def checked_bounds(
         if signs_on_spheres and type(manifold) is Sphere:
             if not all(np.all(_keeps_signs(side)) for side in known):
                 raise ValueError(f"{label} is on Sphere, so its {name} can only be 0 or None.")
+            if len(known) < 2:
+                # No start lies within a bound of NaN, so the same mistake becomes a status.
+                lows[k], highs[k] = (jnp.where(_keeps_signs(a), a, jnp.nan) for a in (low, high))
         elif len(known) < 2 or np.any(np.isfinite(low) | np.isfinite(high)):
             raise ValueError(f"{label} is on {kind}, so it cannot have {name}.")
     return lows, highs
@@ -142,5 +144,5 @@ def _like(side: Any, x: Array) -> Any:
         return side.astype(x.dtype)
 
 
-def _keeps_signs(side: np.ndarray) -> np.ndarray:
-    return (side == 0) | np.isinf(side)
+def _keeps_signs(side: Any) -> Any:
+    return (side == 0) | (abs(side) == np.inf)

@@ -65,6 +65,7 @@ class Chart(eqx.Module):
 
     @property
     def pressed(self) -> Array | None:
+        """The same, for derivatives in the bounds."""
         return None
 
     def within(self, kinks: Any) -> Chart:

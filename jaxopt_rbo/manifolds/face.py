@@ -72,9 +72,8 @@ class Face(Chart):
     @property
     def pressed(self) -> Array:
         """`contact`. Of two equal bounds, it names the one that the gradient presses on."""
-        is_pressed = (self.kinks.low == self.kinks.high) & (
-            self.slope > self.kinks.slope(self.entries)
-        )
+        kinks = self.kinks
+        is_pressed = (kinks.low == kinks.high) & (self.slope > kinks.slope(self.entries))
         return jnp.where(is_pressed, jnp.int32(Contact.HIGH), self.contact)
 
     @property
@@ -120,7 +119,8 @@ class Face(Chart):
         return jnp.where(stops, direction, self.project(direction))
 
     def gradient(self, euclidean: Sequence[Array]) -> Array:
-        return self.project(self.flatten(map(_pull, self.frames, euclidean, strict=True)))
+        pairs = zip(self.frames, euclidean, strict=True)
+        return self.project(self.flatten(frame.pull(e) for frame, e in pairs))
 
     def hessian(
         self, euclidean: Sequence[Array], euclidean_hessian: Callable[[Leaves], Leaves]
@@ -165,17 +165,13 @@ class Face(Chart):
         landed = self.landing(m)[0]
         if any(self._sparse_packs):
             landed = self._orthonormal(landed)
-        rows = zip(self.manifolds, self._sparse_packs, self.parts(landed), strict=True)
-        return [
-            y
-            if is_sparse or type(manifold) is Euclidean
-            else manifold.retract(y, jnp.zeros_like(y))
-            if type(manifold) is Sphere
-            else plain
-            for (manifold, is_sparse, y), plain in zip(
-                rows, super().move(m, exponential), strict=True
-            )
-        ]
+        point = super().move(m, exponential)
+        for k, (manifold, y) in enumerate(zip(self.manifolds, self.parts(landed), strict=True)):
+            if self._sparse_packs[k] or type(manifold) is Euclidean:
+                point[k] = y
+            elif type(manifold) is Sphere:
+                point[k] = manifold.retract(y, jnp.zeros_like(y))  # It keeps zeros and signs.
+        return point
 
     def displacement(self, point: Leaves) -> Leaves:
         x, kinks = self.entries, self.kinks
@@ -272,7 +268,3 @@ class Face(Chart):
 
         start = jnp.int32(0), y, jnp.bool_(True)
         return while_loop(lambda carry: carry[2] & (carry[0] < _NEWTON_STEPS), newton, start)[1]
-
-
-def _pull(frame: Any, euclidean: Array) -> Array:
-    return frame.pull(euclidean)

@@ -274,3 +274,12 @@ def test_traced_mistakes_are_a_status():
 
     statuses = jax.vmap(status)(jnp.array([-1.0, 0.5, 2, -1]), jnp.array([0.5, 0.5, 0.5, -0.5]))
     assert statuses.tolist() == [rbo.Status.CONVERGED] + [rbo.Status.INVALID_START] * 3
+
+
+def test_a_traced_bound_on_a_sphere_must_be_zero():
+    def status(low):
+        options = {"bounds": (low, None), "manifold": rbo.Sphere(), "tol": 1e-6}
+        return rbo.minimize(jnp.sum, np.array([0.6, 0.8]), **options).status
+
+    statuses = jax.vmap(status)(jnp.array([0, 0.1]))
+    assert statuses.tolist() == [rbo.Status.CONVERGED, rbo.Status.INVALID_START]
