@@ -118,7 +118,7 @@ class Kinks(eqx.Module):
 
     def slope_beside_zero(self, side: Array) -> Array:
         """The gradient of the penalties just off zero, for a `side` of about unit size."""
-        return self.slope(float(jnp.finfo(side.dtype).tiny) ** 0.4 * side)
+        return self.slope(_just_off_zero(side) * side)
 
     def group_sum(self, a: Array) -> Array:
         if not self.has_groups:
@@ -142,6 +142,11 @@ class Kinks(eqx.Module):
         return self.packing.to_vector(self.packing.pack(leaves))
 
 
+def _just_off_zero(like: Array) -> float:
+    """A distance whose square does not underflow."""
+    return float(jnp.finfo(like.dtype).tiny) ** 0.4
+
+
 def _is_grouped(penalty: Penalty | None) -> bool:
     return penalty is not None and type(penalty).group_sum is not Penalty.group_sum
 
@@ -155,7 +160,11 @@ def _total(penalties: Sequence[Penalty | None], variables: Sequence[Array]) -> A
         if value.shape:
             name = type(penalty).__name__
             raise ValueError(f"{name}.value must return a scalar, not the shape {value.shape}.")
-        return value
+        if not _is_grouped(penalty):
+            return value
+        # The slope of a norm at zero is NaN, and in reverse mode it would reach the weights.
+        nearby = penalty.value(jnp.where(is_zero, _just_off_zero(x), x))
+        return nearby + jax.lax.stop_gradient(value - nearby)
 
     values = [one(p, x) for p, x in zip(penalties, variables, strict=True) if p is not None]
     widest = max((value.dtype for value in values), key=lambda d: d.itemsize, default=None)

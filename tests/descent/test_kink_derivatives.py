@@ -58,6 +58,28 @@ def test_of_equal_bounds_the_one_that_holds_has_the_derivative():
     np.testing.assert_allclose(jax.grad(least)(jnp.ones((2, 2))), [[1, 0], [0, -2]])
 
 
+class Rows(rbo.Penalty):
+    weight: float
+
+    def value(self, x):
+        return self.weight * jnp.sum(jnp.linalg.norm(x, axis=-1))
+
+    def group_sum(self, a):
+        return a.sum(-1, keepdims=True)
+
+
+def test_a_users_norm_of_a_zero_group_spoils_no_gradient(dtype):
+    targets = np.array([[3, 4], [0.1, 0.2]], dtype)
+
+    def total(weight):
+        options = {"penalty": Rows(weight), "tol": 1e-5}
+        return rbo.minimize(
+            lambda x: jnp.sum((x - targets) ** 2) / 2, 0 * targets, **options
+        ).x.sum()
+
+    assert jax.grad(total)(dtype(0.8)) == pytest.approx(-7 / 5, rel=1e-4)
+
+
 DATA = regression(60, 24)
 COVARIANCE = np.cov(DATA[0].T)[:12, :12]
 
