@@ -207,6 +207,7 @@ def test_large_data_gives_the_same_hypergradient_on_its_free_columns(x):
     np.testing.assert_allclose(found, true_gradient(x, data), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_strict_promotion_and_no_leaked_tracers():
     def upper(x, y):
         return jnp.sum((y["rows"] - 1) ** 2) + jnp.sum(y["basis"])
@@ -234,6 +235,7 @@ def test_strict_promotion_and_no_leaked_tracers():
         assert jax.eval_shape(run, x).dtype == np.float32
 
 
+@pytest.mark.slow
 def test_an_ill_conditioned_svm_dual_follows_its_bound():
     table, labels = load_breast_cancer(return_X_y=True)
     table, signs = scale(table)[:200], 2.0 * labels[:200] - 1
