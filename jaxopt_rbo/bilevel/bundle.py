@@ -4,6 +4,7 @@ No gradient vanishes there, but a convex combination of those on its two sides d
 in on such a point from both sides, so its own trials supply them (Lewis and Overton, 2013).
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,9 +12,12 @@ from jax import Array
 
 from jaxopt_rbo.bilevel.hypergradient import Cache, RefinedHypergradient
 from jaxopt_rbo.bilevel.newton import Accuracy
+from jaxopt_rbo.bilevel.upper_verdict import UpperVerdict
+from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.precision import relative_size
+from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.state import Evaluation, State, Task
-from jaxopt_rbo.linalg.branching import fori_loop, select
+from jaxopt_rbo.linalg.branching import fori_loop, select, when
 from jaxopt_rbo.linalg.dense import divide, eye_like, matmul, norm, scramble
 from jaxopt_rbo.loop.status import Status, first_status, is_any
 from jaxopt_rbo.manifolds.chart import Chart
@@ -99,6 +103,14 @@ class PiecewiseHypergradient(RefinedHypergradient):
             cache=state.cache._replace(bundle=bundle),
         )
         return super().confirm(before, state)
+
+
+class PiecewiseVerdict(UpperVerdict):
+    """It leaves a kink alone, since differences across one say nothing about curvature."""
+
+    def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
+        review = functools.partial(super().review, solver, oracle)
+        return when(~state.cache.bundle.at_kink, review, state)
 
 
 def _piece(y: Chart) -> Array:

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
-from jaxopt_rbo.bilevel.bundle import PiecewiseHypergradient
+from jaxopt_rbo.bilevel.bundle import PiecewiseHypergradient, PiecewiseVerdict
 from jaxopt_rbo.bilevel.confined import ConfinedLBFGS
 from jaxopt_rbo.bilevel.hessian_solver import Preconditioner, UserPreconditioner
 from jaxopt_rbo.bilevel.hypergradient import Cache, RefinedHypergradient
@@ -59,11 +59,11 @@ class ImplicitLBFGS(BilevelSolver):
     def job(self, oracles: Oracles, tol: Array | None) -> Job:
         if not oracles.whole:
             raise TypeError("A line search cannot use sampled batches. Try rbo.damped_soba().")
-        kind = RefinedHypergradient if oracles.y_layout.kinks is None else PiecewiseHypergradient
-        oracle = kind(oracles, self.preconditioner)
-        return Job(
-            LineSearchMethod(ConfinedLBFGS(self.memory_size)), oracle, upper_termination(tol)
-        )
+        method, rule = LineSearchMethod(ConfinedLBFGS(self.memory_size)), upper_termination(tol)
+        if oracles.y_layout.kinks is None:
+            return Job(method, RefinedHypergradient(oracles, self.preconditioner), rule)
+        oracle = PiecewiseHypergradient(oracles, self.preconditioner)
+        return Job(method, oracle, PiecewiseVerdict() if tol is None else rule)
 
     def advance(
         self, oracles: Oracles, saved: SolverState

@@ -3,8 +3,6 @@
 Such products are dear and can err either way, so a review spends less and believes its model less.
 """
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,7 +13,7 @@ from jaxopt_rbo.descent.solver import Solver
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.descent.verdict import Effort, Verdict
-from jaxopt_rbo.linalg.branching import select, when
+from jaxopt_rbo.linalg.branching import select
 from jaxopt_rbo.linalg.curvature import Curvature
 from jaxopt_rbo.linalg.dense import norm
 
@@ -26,13 +24,6 @@ class UpperVerdict(Verdict):
     def is_due(self, state: State) -> Array:
         # It cannot wait for a move, since the point is certified in place first.
         return (state.progress.evaluations >= state.record.due) & (state.steps < state.max_steps)
-
-    def review(self, solver: Solver, oracle: Oracle, state: State) -> State:
-        if (bundle := state.cache.bundle) is None:
-            return super().review(solver, oracle, state)
-        # Differences across a kink say nothing about curvature.
-        review = functools.partial(super().review, solver, oracle)
-        return when(~bundle.at_kink, review, state)
 
     def first_due(self, model: Curvature, oracle: Oracle) -> int:
         return 4 * self.effort.dense_limit

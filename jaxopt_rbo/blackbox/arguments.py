@@ -16,7 +16,7 @@ from jaxopt_rbo.manifolds.packing import Leaves
 def as_scales(scale: PyTree, x0: PyTree) -> Leaves | None:
     if scale is None:
         return None
-    scales = for_each_leaf(scale, x0, "scale", 1.0)
+    scales = for_each_leaf(scale, x0, "scale", 1.0, "x0")
     for leaf in concrete(scales):
         if not np.all((leaf > 0) & (leaf < np.inf)):
             raise ValueError(f"scale must be finite and positive, got {leaf}.")

@@ -53,13 +53,14 @@ def checked_bounds(
     bounds: Any, point: PyTree, layout: Layout, name: str, signs_on_spheres: bool = False
 ) -> tuple[list[Any], list[Any]]:
     """The two sides for each variable; in float64, unless they are traced."""
+    whole = layout.labels[0].partition(".")[0]
     if not (isinstance(bounds, Sequence | np.ndarray | Array) and len(bounds) == 2):
         raise TypeError(
-            f"{name} must be one pair (low, high), each a number or shaped like the point. "
+            f"{name} must be one pair (low, high), each a number or shaped like {whole}. "
             f"{_PAIRS_HINT}"
         )
-    lows = for_each_leaf(bounds[0], point, f"{name}[0]", -np.inf, _PAIRS_HINT)
-    highs = for_each_leaf(bounds[1], point, f"{name}[1]", np.inf, _PAIRS_HINT)
+    lows = for_each_leaf(bounds[0], point, f"{name}[0]", -np.inf, whole, _PAIRS_HINT)
+    highs = for_each_leaf(bounds[1], point, f"{name}[1]", np.inf, whole, _PAIRS_HINT)
     for k, (manifold, label) in enumerate(zip(layout.manifolds, layout.labels, strict=True)):
         low, high = lows[k], highs[k]
         known = concrete([low, high])
@@ -97,7 +98,7 @@ def require_inside(x: Array, low: Any, high: Any, label: str) -> None:
 
 
 def for_each_leaf(
-    values: PyTree, point: PyTree, name: str, default: float, hint: str = ""
+    values: PyTree, point: PyTree, name: str, default: float, label: str, hint: str = ""
 ) -> list[Any]:
     """An array for each variable, from a pytree prefix in which None means the default."""
 
@@ -110,7 +111,7 @@ def for_each_leaf(
     try:
         rows = jax.tree.map(spread, values, point, is_leaf=is_leaf)
     except (TypeError, ValueError) as error:
-        message = f"{name} must be a number, or be shaped like the point. {hint}"
+        message = f"{name} must be a number, or be shaped like {label}. {hint}"
         raise ValueError(message.strip()) from error
     return jax.tree.leaves(rows)
 
