@@ -62,7 +62,14 @@ def test_non_negative_least_squares_and_lasso(shape):
 
 
 @pytest.mark.parametrize(
-    "solver", [None, rbo.trust_region(), rbo.conjugate_gradient(), rbo.barzilai_borwein()]
+    "solver",
+    [
+        None,
+        rbo.trust_region(),
+        rbo.conjugate_gradient(),
+        rbo.barzilai_borwein(),
+        rbo.structured_newton(),
+    ],
 )
 def test_active_and_equal_bounds_are_exact(solver):
     inputs, targets = regression(*TALL)
@@ -259,7 +266,7 @@ def test_a_kink_written_by_hand_points_to_the_arguments(shape):
         (lambda: {"penalty": jnp.abs}, "penalty"),
         (lambda: {"penalty": {"w": rbo.L1(1)}}, "penalty tree does not match"),
         (lambda: {"penalty": rbo.L1(1), "manifold": rbo.Simplex()}, "cannot have a penalty"),
-        (lambda: {"penalty": rbo.L1(1), "solver": rbo.structured_newton()}, "neither bounds"),
+        (lambda: {"penalty": rbo.L1(1), "solver": rbo.slgh()}, "neither bounds"),
     ],
 )
 def test_mistakes_are_named(options, words):
