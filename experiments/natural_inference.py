@@ -42,8 +42,9 @@ def main(argv: Sequence[str] | None = None) -> dict[tuple[str, str], float]:
             )
             assert sol.history is not None
             curve = -sol.history.value[: int(sol.steps) + 1]
-            panel.loglog(np.arange(1, len(curve) + 1), curve, label=str(structure))
-        panel.set(title=title, xlabel="step", ylabel="negative ELBO, running estimate")
+            panel.semilogx(np.arange(1, len(curve) + 1), curve, label=str(structure))
+        panel.set(title=title, xlabel="step", ylabel="negative ELBO on each step's draws")
+        panel.set_yscale("symlog")
         panel.legend(loc="upper right", framealpha=0.8, edgecolor="none")
     points, means = sol.distribution.sample(key, 3000), students.args[0]
     panels[2].scatter(points[:, 0], points[:, 1], s=3, alpha=0.4, label="samples of the fit")

@@ -51,15 +51,15 @@ def wine_density(w: Array, features: Array, labels: Array) -> Array:
     return jnp.sum(logs * labels) + jax.scipy.stats.norm.logpdf(w).sum()
 
 
-def _standardised(a: np.ndarray) -> np.ndarray:
+def standardised(a: np.ndarray) -> np.ndarray:
     return (a - a.mean(0)) / a.std(0)
 
 
 def real_posteriors() -> dict[str, Posterior]:
     """Scikit-learn's breast cancer, diabetes (Efron et al., 2004) and wine (Forina et al.) data."""
-    diabetes = tuple(map(_standardised, load_diabetes(return_X_y=True)))
+    diabetes = tuple(map(standardised, load_diabetes(return_X_y=True)))
     features, labels = load_wine(return_X_y=True)
-    wine = np.column_stack([_standardised(features), np.ones(len(labels))]), np.eye(3)[labels]
+    wine = np.column_stack([standardised(features), np.ones(len(labels))]), np.eye(3)[labels]
     return {
         "breast cancer": Posterior(cancer_density, 31, (jnp.asarray(breast_cancer(True)),)),
         "diabetes": Posterior(diabetes_density, 12, jax.device_put(diabetes)),

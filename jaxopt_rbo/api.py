@@ -251,7 +251,7 @@ def infer(
     structure: Structure | None = None,
     components: int | None = None,
     scale: ArrayLike = 1.0,
-    samples: int = 4,
+    samples: int | None = None,
     tol: ArrayLike | None = None,
     max_steps: int | None = None,
     key: Array | None = None,
@@ -261,20 +261,21 @@ def infer(
 ) -> Solution:
     """Fit a Gaussian, or a mixture, to an unnormalised density by maximising the ELBO.
 
-    `sol.distribution` is the fit, `sol.x` its mean, and `sol.value` a running estimate of the ELBO.
-    A Gaussian starts from a Laplace fit, so the parameters' scales do not matter. It works under
-    `jit` and `vmap`.
+    `sol.distribution` is the fit, `sol.x` its mean, and `sol.value` its ELBO on fresh draws, with
+    the standard error `sol.value_error`. If `sol.pareto_k` is above 0.7 the fit is poor, and
+    `sol.message` says so. It needs only first derivatives, and works under `jit` and `vmap`.
 
     Args:
         log_density: `log_density(x, *args)`, finite for all real x, so transform any constraint.
         x0: the start, any pytree.
         args: passed on to `log_density`.
-        structure: one from `rbo.natural`. The default is dense for up to 256 unknowns; beyond, it
-            has eight dense rows and eight dense columns, placed by probing the curvature.
+        structure: one from `rbo.natural`. The default is dense for up to 2,048 unknowns; beyond,
+            its rank grows while the ELBO gains.
         components: fit a mixture of this many Gaussians, and their weights.
-        scale: a mixture's first means are drawn this far around x0, and are this wide. A Gaussian
-            starts this wide if that is better than the Laplace fit.
-        samples: the gradients in each step for each component; an even number.
+        scale: a mixture's first means are drawn this far around x0, and are this wide. For a
+            Gaussian it is only a first guess of the widths.
+        samples: the fewest gradients in a step, for each component; an even number. By default
+            it is 8, and more for a large covariance. A noisy run takes multiples of it.
         tol: stop once the ELBO seems within this many nats of its local maximum. The default is
             0.05 plus 0.001 for each unknown.
         max_steps: the cap on steps; by default 20,000.
@@ -289,7 +290,7 @@ def infer(
     x0, sources = as_point(x0, "x0"), as_batches(batches, key)
     if components is not None:
         components = int(as_count(components, "components", least=1))
-    if (samples := int(as_count(samples, "samples", least=2))) % 2:
+    if samples is not None and (samples := int(as_count(samples, "samples", least=2))) % 2:
         raise ValueError(f"samples must be even, since they come in pairs; got {samples}.")
     max_steps = _INFER_STEPS if max_steps is None else max_steps
     limits, rows = _limits(tol, max_steps, progress), as_length(max_steps, history, "history")

@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_rbo.linalg.dense import scramble, unfused
 
@@ -23,9 +23,21 @@ def seed_at(seed: Array, step: Array) -> Array:
     return scramble(scramble(seed + step.astype(jnp.uint32)) ^ seed[::-1])
 
 
+def key_at(key: Array, number: ArrayLike) -> Array:
+    """`jax.random.fold_in`, as one kernel."""
+    words = seed_at(jax.random.key_data(key), jnp.asarray(number))
+    return jax.random.wrap_key_data(unfused(words), impl=jax.random.key_impl(key))
+
+
 def normal(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Standard normal entries of float32 resolution, which reach 5.3 standard deviations."""
+    return unfused(
+        (2**0.5 * jax.lax.erf_inv(2 * uniform(seed, shape, jnp.float32) - 1)).astype(dtype)
+    )
+
+
+def uniform(seed: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Entries of that resolution, strictly between 0 and 1."""
     counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     bits = scramble(scramble(counter + seed[0]) ^ seed[1])
-    uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
-    return unfused((2**0.5 * jax.lax.erf_inv(uniform)).astype(dtype))
+    return ((bits >> 9).astype(dtype) + 0.5) * 2.0**-23

@@ -13,6 +13,14 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.loop.status import Status
 
+_POOR_K = 0.7
+"""Beyond it, importance sampling cannot correct a fit (Yao et al., arXiv:1802.02538)."""
+_POOR_FIT = (
+    f"The fit is poor: its Pareto k is above {_POOR_K}, so the posterior has mass where the fit "
+    "has little, and its spreads may be too small. Reparametrise the model, pass components=, or "
+    "use MCMC."
+)
+
 
 class Counts(NamedTuple):
     """Oracle calls made, those of line searches and of the final certificate included."""
@@ -149,6 +157,8 @@ class Solution(eqx.Module):
         history: one row a step, with `history=True`.
         distribution: what `infer` has fitted.
         model_state: the last one, if `solve` was given one.
+        value_error: the standard error of the ELBO that `infer` reports as `value`.
+        pareto_k: how heavy the tail of that fit's importance weights is. Above 0.7 the fit is poor.
     """
 
     x: PyTree
@@ -164,6 +174,8 @@ class Solution(eqx.Module):
     linear_residual: Array | None = None
     distribution: Any = None
     model_state: PyTree = None
+    value_error: Array | None = None
+    pareto_k: Array | None = None
 
     @classmethod
     def of(cls, report: Report, x: PyTree, history: History | None) -> Self:
@@ -182,9 +194,11 @@ class Solution(eqx.Module):
     def __str__(self) -> str:
         if isinstance(self.status_code, jax.core.Tracer):
             return repr(self)
-        facts = {"value": self.value, "gradient norm": self.grad_norm, "steps": self.steps}
+        facts: dict[str, Any] = {"value": self.value, "gradient norm": self.grad_norm}
+        facts |= {"steps": self.steps}
         if self.distribution is not None:
-            facts = {"ELBO": self.value, "steps": self.steps}
+            facts = {"ELBO": self.value, "its standard error": self.value_error}
+            facts |= {"Pareto k": self.pareto_k, "steps": self.steps}
         elif isinstance(self.counts, SearchCounts):
             del facts["gradient norm"]
         facts |= {name.replace("_", " "): n for name, n in self.counts._asdict().items()}
@@ -209,11 +223,12 @@ class Solution(eqx.Module):
     @property
     def message(self) -> str:
         """What the status means and what to try; for a batch, a line for each status in it."""
+        poor = 0 if self.pareto_k is None else np.sum(np.asarray(self.pareto_k) > _POOR_K)
         if not self.status_code.ndim:
-            return Status(int(self.status_code)).message
+            return Status(int(self.status_code)).message + (f" {_POOR_FIT}" if poor else "")
         codes, lanes = np.unique(self.status_code, return_counts=True)
-        statuses = [Status(code) for code in codes]
-        return "\n".join(f"{n} x {s}: {s.message}" for n, s in zip(lanes, statuses, strict=True))
+        lines = [f"{n} x {s}: {s.message}" for n, s in zip(lanes, map(Status, codes), strict=True)]
+        return "\n".join(lines + [f"{poor} x {_POOR_FIT}"] * bool(poor))
 
 
 def _summary(values: Array) -> str:

@@ -2,247 +2,46 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo._jaxprs.products import with_quick_products
 from jaxopt_rbo.descent.implicit import without_derivatives
-from jaxopt_rbo.descent.objective import Objective, Smooth
-from jaxopt_rbo.linalg.branching import select, when
-from jaxopt_rbo.linalg.dense import norm, row_dot
-from jaxopt_rbo.linalg.draws import normal, seed_at, seed_from
+from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.linalg.dense import noise, norm
+from jaxopt_rbo.linalg.draws import key_at
+from jaxopt_rbo.linalg.meshes import varied
 from jaxopt_rbo.loop import driver
-from jaxopt_rbo.loop.solution import MinimizeCounts, Report, Solution
+from jaxopt_rbo.loop.solution import History, MinimizeCounts, Report, Solution
 from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
-from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.status import Status, first_status, is_any
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout
-from jaxopt_rbo.manifolds.packing import Leaves
-from jaxopt_rbo.natural.gaussian import Gaussian, log_density
+from jaxopt_rbo.natural.ascent import Ascent
+from jaxopt_rbo.natural.deflation import deflate
+from jaxopt_rbo.natural.density import Target, mirrored
+from jaxopt_rbo.natural.gaussian import Gaussian
 from jaxopt_rbo.natural.groups.base import Factor
-from jaxopt_rbo.natural.groups.dense import Square
-from jaxopt_rbo.natural.laplace import first_gaussian, is_resolved
+from jaxopt_rbo.natural.groups.deflated import Deflated, Deflation
+from jaxopt_rbo.natural.importance import weigh
+from jaxopt_rbo.natural.laplace import first_gaussian
 from jaxopt_rbo.natural.mixture import Components, Mixture
-from jaxopt_rbo.natural.pace import Pace, Trend
-from jaxopt_rbo.natural.recentring import recentre
-from jaxopt_rbo.natural.structures import Structure
+from jaxopt_rbo.natural.structures import Diagonal, Probed, Structure, automatic
 from jaxopt_rbo.natural.vectors import to_tree
 
-_MOMENTUM = 0.7
-"""For the mean, where a pattern leaves some of the conditioning undone."""
-_MAX_FAILURES, _CLEAN_STEPS = 60, 200
-_FIRST_RECENTRING = 256
-_LEAST_WEIGHT, _WEIGHTS_FROM = 1e-4, 100
+_DENSE_UP_TO, _RANK = 2048, 8
+_JUDGING_DRAWS = 1024
 
 
 class Settings(NamedTuple):
     structure: Structure | None
     components: int | None
-    samples: int
+    samples: int | None
     scale: Array
     limits: driver.Limits
     key: Array
-
-
-class _Run(NamedTuple):
-    report: Report
-    q: Components
-    velocity: Array
-    misfit: Array
-    scatter: Array
-    """A running mean of the variance of `log q - log p`."""
-    of_means: Pace
-    of_factors: Pace
-    trend: Trend
-    failures: Array
-    clean: Array
-    """Steps since a sample was last NaN or infinite."""
-
-
-class _Fit:
-    """The steps for one log density. A Gaussian is a mixture of one."""
-
-    def __init__(self, objective: Objective, x0: PyTree, settings: Settings) -> None:
-        self.objective, self.x0, self.settings = objective, x0, settings
-        self.seed = seed_from(settings.key)
-        self.chart = objective.chart(objective.start)
-        self.origin = self.chart.flatten(objective.start)
-        usual = 0.05 + self.origin.size / 1000
-        self.tol = jnp.asarray(
-            usual if settings.limits.tol is None else settings.limits.tol, objective.dtype
-        )
-
-    def begin(self) -> _Run:
-        objective, settings, x = self.objective, self.settings, self.objective.start
-        if (count := settings.components) is None:
-            whole = objective if objective.whole else objective.at_step(jnp.int32(0))
-
-            def loss(x: Leaves) -> tuple[Array, None]:
-                return -whole(x)[0], None
-
-            negated = Smooth(loss, objective.layout, objective.dtype, objective.precision)
-            mean, factor, counts = first_gaussian(negated, x, settings.structure, settings.scale)
-            means, counts = mean[None], jax.tree.map(lambda n: n * objective.batch_count, counts)
-        else:
-            factor, counts = (
-                Gaussian(self.x0, settings.structure, settings.scale).factor,
-                MinimizeCounts.zero(),
-            )
-            draws = normal(self.seed, (count, factor.size), factor.dtype)
-            means = factor.colour(self.origin, draws)
-        factors = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(means), *a.shape)), factor)
-        q = Components(means, factors, jax.nn.log_softmax(jnp.zeros_like(means[:, 0])))
-        status = first_status(
-            (~objective.layout.contains(x), Status.INVALID_START),
-            (settings.limits.max_steps == 0, Status.MAX_STEPS),
-            otherwise=Status.RUNNING,
-        )
-        report = Report.start(status, counts, None, objective.dtype)
-        of_means = Pace.start(means.size, objective.dtype)
-        of_factors = Pace.start(len(means) * factor.entries, objective.dtype)
-        clean = jnp.int32(_CLEAN_STEPS)
-        return _Run(
-            report,
-            q,
-            jnp.zeros_like(means),
-            jnp.zeros_like(means[:, :1]),
-            jnp.zeros((), means.dtype),
-            of_means,
-            of_factors,
-            Trend.start(objective.dtype),
-            jnp.int32(0),
-            clean,
-        )
-
-    def _sample(self, q: Components, step: Array) -> tuple[Array, Array, Array]:
-        """Noise; and at its points, `log q - log p` and the whitened gradient of that.
-
-        Both are constant once q is the target, so the noise in the steps dies away.
-        """
-        count, size = q.means.shape
-        seed = seed_at(self.seed, step)
-        half = normal(seed, (count, self.settings.samples // 2, size), q.means.dtype)
-        draws, fn = jnp.concatenate([half, -half], 1), self.objective.at_step(step)
-
-        def total(points: Array) -> tuple[Array, Array]:
-            losses = -jax.vmap(lambda w: fn(self.chart.parts(w))[0])(points)
-            losses += q.log_prob(points) if count > 1 else 0
-            return losses.sum(), losses
-
-        points = q.colour(draws).reshape(-1, size)
-        slopes, losses = with_quick_products(jax.grad(total, has_aux=True), points)
-        whitened = jax.vmap(lambda k, g: k.apply(g))(q.factors, slopes.reshape(draws.shape))
-        if count > 1:
-            return draws, losses.reshape(count, -1), whitened
-        return draws, losses[None] + jax.vmap(log_density)(q.factors, draws), whitened - draws
-
-    def step(self, run: _Run) -> _Run:
-        report, q, steps = run.report, run.q, run.report.steps + 1
-        draws, losses, slopes = self._sample(q, steps)
-        usable = jnp.isfinite(losses.sum()) & jnp.isfinite(norm(slopes))
-        counts = report.counts.plus(gradients=losses.size)
-        # A sample with no density may lie beyond an edge that a narrower q would keep clear of.
-        narrower = jax.vmap(lambda factor: factor.scaled(0.7))(q.factors)
-        failed = run._replace(
-            q=Components(q.means, narrower, q.log_weights),
-            failures=run.failures + 1,
-            clean=jnp.int32(0),
-        )
-        new = select(usable, self._step(run, draws, losses, slopes), failed)
-        extent = jnp.maximum(norm(self.origin), self.settings.scale.astype(losses.dtype))
-        widest = jnp.max(jax.vmap(lambda factor: factor.bound())(new.q.factors))
-        ran_away = ~(widest + norm(new.q.means) < extent / self.objective.precision.eps**2)
-        run = select(ran_away, run, new)
-        run = run._replace(report=run.report._replace(steps=steps, counts=counts))
-        run, settled = self._checked(run, self._seems_settled(run))
-
-        ended, is_clean = steps >= self.settings.limits.max_steps, run.clean >= _CLEAN_STEPS
-        resolved = jax.vmap(is_resolved)(run.q.means, run.q.factors).all()
-        status = first_status(
-            (ran_away, Status.DIVERGED),
-            (usable & ~resolved, Status.PRECISION_LIMIT),
-            (settled & is_clean, Status.CONVERGED),
-            ((run.failures >= _MAX_FAILURES) | (ended & ~is_clean), Status.NON_FINITE),
-            (ended, Status.MAX_STEPS),
-            otherwise=Status.RUNNING,
-        )
-        return run._replace(report=run.report._replace(status=status))
-
-    def _seems_settled(self, run: _Run) -> Array:
-        # The whole divergence is about half the variance of log q - log p, once that is small.
-        gap = jnp.minimum(run.of_means.gap + run.of_factors.gap, 10 * run.scatter)
-        # Only at the end of a window, or noise would soon pass the test by chance.
-        settled = (run.of_factors.steps == 0) & (run.trend.rise <= self.tol / 3) & (gap <= self.tol)
-        return settled & ((len(run.q.means) == 1) | (run.report.steps > 3 * _WEIGHTS_FROM // 2))
-
-    def _checked(self, run: _Run, settled: Array) -> tuple[_Run, Array]:
-        """The run after any `recentre` that is due, and whether it is still settled."""
-        if (
-            isinstance(run.q.factors, Square)
-            or self.settings.components
-            or not self.objective.whole
-        ):
-            return run, settled
-        q, report, steps = run.q, run.report, run.report.steps
-        due = settled | ((steps >= _FIRST_RECENTRING) & (steps & (steps - 1) == 0))
-
-        def check(_: object) -> tuple[_Run, Array]:
-            factor, seed = jax.tree.map(lambda a: a[0], q.factors), seed_at(~self.seed, steps)
-            mean, gain, cost = recentre(self.objective, self.chart, q.means[0], factor, seed, due)
-            cost = jax.tree.map(lambda n: n * self.objective.batch_count, cost)
-            worthwhile = gain > self.tol
-            moved = Components(jnp.where(worthwhile, mean, q.means), q.factors, q.log_weights)
-            counted = report._replace(counts=report.counts.plus(**cost._asdict()))
-            return run._replace(report=counted, q=moved), settled & ~worthwhile
-
-        return when(due, check, (run, settled))
-
-    def _step(self, run: _Run, draws: Array, losses: Array, slopes: Array) -> _Run:
-        q, (count, samples, size) = run.q, draws.shape
-        weights, rate, gradients = jnp.exp(q.log_weights), run.of_factors.rate, slopes.mean(1)
-        momentum = 0 if isinstance(q.factors, Square) or count > 1 else _MOMENTUM
-        # A pair's gradients differ by (Y - I) z, whose length bounds the whitened curvature Y.
-        misfit = jnp.mean(jnp.sum((slopes - gradients[:, None]) ** 2, -1), 1, keepdims=True)
-        misfit = run.misfit + (misfit - run.misfit) / jnp.minimum(run.trend.steps + 1, 10)
-        pull = jnp.minimum(run.of_means.rate, 1.5 / (1 + jnp.sqrt(misfit)))
-        velocity = momentum * run.velocity - pull * gradients
-        longest = max(1, size**0.5 / 4)
-        velocity *= longest * jax.lax.rsqrt(jnp.maximum(row_dot(velocity, velocity), longest**2))
-
-        def step_of(factor: Factor, z: Array, v: Array) -> tuple[Factor, Array]:
-            step = (factor.stein(z, v) * (rate / samples)).clipped()
-            return factor.moved(step), ravel_pytree(eqx.filter(step, eqx.is_inexact_array))[
-                0
-            ] / rate
-
-        factors, pulls = jax.vmap(step_of)(q.factors, draws, slopes)
-        means = q.colour(velocity[:, None])[:, 0]
-        each = losses.mean(1)
-        elbo, log_weights = -jnp.sum(weights * each), q.log_weights
-        if count > 1:
-            # Until the components have settled, a low weight would only say that one is late.
-            shift = jnp.where(
-                run.report.steps > _WEIGHTS_FROM, rate * jnp.clip(each + elbo, -1, 1), 0
-            )
-            floor = jnp.log(_LEAST_WEIGHT / count).astype(shift.dtype)
-            log_weights = jax.nn.log_softmax(jnp.maximum(log_weights - shift, floor))
-        roots, trend = jnp.sqrt(weights)[:, None], run.trend.after(elbo)
-        return _Run(
-            run.report._replace(value=trend.recent, grad_norm=norm(roots * gradients)),
-            Components(means, factors, log_weights),
-            velocity,
-            misfit,
-            run.scatter + (jnp.var(losses) - run.scatter) / jnp.minimum(trend.steps, 50),
-            run.of_means.after((roots * gradients).ravel() / (1 - momentum) ** 0.5, self.tol / 3),
-            run.of_factors.after((roots * pulls).ravel() * 2**0.5, 2 * self.tol / 3),
-            trend,
-            run.failures,
-            run.clean + 1,
-        )
 
 
 def run_inference(
@@ -265,10 +64,124 @@ def _infer(statement: Statement, settings: Settings, history_steps: int | None) 
     objective, (x0,) = Objective(statement), statement.points
 
     def run() -> Solution:
-        fit = _Fit(objective, x0, settings)
-        end, history = driver.run(fit.step, fit.begin(), history_steps, settings.limits.bar)
-        mixture = Mixture(end.q, to_tree(x0, end.q.means[0]))
-        q = mixture[0] if settings.components is None else mixture
-        return Solution.of(end.report, q.mean, history).replace(distribution=q)
+        fit = _Fit(objective, settings)
+        q, report, history = fit.run(history_steps)
+        weights = weigh(fit.target.whole, q, key_at(fit.key, 0), _JUDGING_DRAWS, paired=False)
+        ended_well = is_any(report.status, Status.CONVERGED, Status.MAX_STEPS)
+        status = first_status(
+            (ended_well & ~jnp.isfinite(weights.elbo), Status.NON_FINITE),
+            (ended_well & jax.vmap(_is_rounded)(q.means, q.factors).any(), Status.PRECISION_LIMIT),
+            otherwise=report.status,
+        )
+        report = report._replace(value=weights.elbo, status=status)
+        if history is not None:
+            is_last = jnp.arange(len(history.value), dtype=jnp.int32) >= report.steps
+            history = history._replace(value=jnp.where(is_last, report.value, history.value))
+        mixture = Mixture(q, to_tree(x0, q.means[0]))
+        fitted = mixture[0] if settings.components is None else mixture
+        k = weights.pareto_k() if objective.whole else jnp.full_like(report.value, jnp.nan)
+        solution = Solution.of(report, fitted.mean, history)
+        return solution.replace(distribution=fitted, value_error=weights.error, pareto_k=k)
 
     return without_derivatives(run, "rbo.infer cannot be differentiated.")
+
+
+class _Fit:
+    """The family, the start and the run for one log density."""
+
+    def __init__(self, objective: Objective, settings: Settings) -> None:
+        chart, limits, dtype = objective.chart(objective.start), settings.limits, objective.dtype
+        self.target, self.origin = Target(objective, chart), chart.flatten(objective.start)
+        self.settings, self.key, size = settings, varied(settings.key), self.origin.size
+        most = int(_DENSE_UP_TO / (settings.components or 1) ** 0.5)
+        self.structure = settings.structure or automatic(size, most, _RANK)
+        self.plain, self.scale = self.structure.identity(size, dtype), settings.scale.astype(dtype)
+        self.tol = jnp.asarray(0.05 + size / 1000 if limits.tol is None else limits.tol, dtype)
+        self.limits = limits._replace(tol=self.tol)
+        self.farthest = jnp.maximum(norm(self.origin), self.scale) / objective.precision.eps**2
+
+    def run(self, history_steps: int | None) -> tuple[Components, Report, History | None]:
+        settings, origin = self.settings, self.origin
+        if (count := settings.components) is not None:
+            factor = self.plain.scaled(self.scale)
+            draws = jax.random.normal(key_at(self.key, 1), (count, origin.size), origin.dtype)
+            return self._ascend(self.target, factor.colour(origin, draws), factor, 0, history_steps)
+        if settings.structure is not None or origin.size <= _DENSE_UP_TO:
+            return self._from_laplace(self.target, origin, self.scale, 0, history_steps)
+
+        centre, deflation, cost = self._deflation()
+        target, unit = (
+            self.target._replace(centre=centre, deflation=deflation),
+            jnp.ones_like(self.scale),
+        )
+        q, report, history = self._from_laplace(
+            target, jnp.zeros_like(origin), unit, cost, history_steps
+        )
+        factors = jax.vmap(lambda inner: Deflated(inner, deflation))(q.factors)
+        q = Components(centre[None] + deflation.colour(q.means), factors, q.log_weights)
+        return q, report, history
+
+    def _deflation(self) -> tuple[Array, Deflation, Array]:
+        """A point near the mode, coordinates around it, and the gradients taken."""
+        density, origin = self.target.whole(jnp.int32(0)), self.origin
+        diagonal = Diagonal().identity(origin.size, origin.dtype)
+        centre, factor, cost = first_gaussian(
+            density, origin, diagonal, self.scale, False, self.farthest
+        )
+        scales = jnp.sqrt(factor.variances())
+        offsets = mirrored((scales * jnp.sign(noise(origin.size, origin.dtype)))[None])
+        gradient = density.smoothed_gradient(centre, offsets)
+        hessian = density.hessian(centre, offsets, gradient, lambda v: v / scales)
+        deflation, products = deflate(
+            hessian, scales, _DENSE_UP_TO**2, self.tol, key_at(self.key, 1)
+        )
+        return centre, deflation, cost + 2 * (products + 1)
+
+    def _from_laplace(
+        self,
+        target: Target,
+        origin: Array,
+        scale: Array,
+        spent: ArrayLike,
+        history_steps: int | None,
+    ) -> tuple[Components, Report, History | None]:
+        density, placing = target.whole(jnp.int32(0)), isinstance(self.structure, Probed)
+        mean, factor, cost = first_gaussian(
+            density, origin, self.plain, scale, placing, self.farthest
+        )
+        return self._ascend(target, mean[None], factor, spent + cost, history_steps)
+
+    def _ascend(
+        self,
+        target: Target,
+        means: Array,
+        factor: Factor,
+        spent: ArrayLike,
+        history_steps: int | None,
+    ) -> tuple[Components, Report, History | None]:
+        objective, limits, samples = target.objective, self.limits, self.settings.samples
+        factors = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(means), *a.shape)), factor)
+        q = Components(means, factors, jax.nn.log_softmax(jnp.zeros_like(means[:, 0])))
+        status = first_status(
+            (~objective.layout.contains(objective.start), Status.INVALID_START),
+            (limits.max_steps == 0, Status.MAX_STEPS),
+            otherwise=Status.RUNNING,
+        )
+        counts = MinimizeCounts.zero().plus(gradients=spent * objective.batch_count)
+        # A factor with many dense rows needs many draws, and moving it costs as much as they do.
+        pairs = samples // 2 if samples else max(4, factor.entries // factor.size // 16)
+        ascent = Ascent(target, key_at(self.key, 2), pairs, limits, self.farthest)
+        start = ascent.begin(Report.start(status, counts, None, objective.dtype), q)
+        end, history = driver.run(ascent.step, start, history_steps, limits.bar)
+        q = end.average
+        return (
+            Components(q.means, q.factors, jax.nn.log_softmax(q.log_weights)),
+            end.report,
+            history,
+        )
+
+
+def _is_rounded(mean: Array, factor: Factor) -> Array:
+    """Whether the rounding of the mean reaches a standard deviation, as in a narrow ridge."""
+    rounding = jnp.finfo(mean.dtype).eps * mean * noise(mean.size, mean.dtype)
+    return norm(factor.inverse().apply_transposed(rounding)) > 1

@@ -1,90 +1,219 @@
-"""A first Gaussian for inference: the curvature near a mode."""
+"""A first Gaussian for inference: a Laplace fit to a slightly smoothed density.
 
-import jax
+The plain mode of a hierarchical model is a poor guide, or does not exist: in a funnel the density
+rises without bound on a spike that holds no mass. Smoothing each entry by its own conditional
+width removes the spike, and leaves the mode and the curvature of a Gaussian as they were.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rbo.descent.lbfgs import Pairs
+from jaxopt_rbo.descent.directions import LBFGS
 from jaxopt_rbo.descent.line_search_method import LineSearchMethod
 from jaxopt_rbo.descent.objective import Smooth
 from jaxopt_rbo.descent.oracle import Oracle
+from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.descent.solver import begin, run
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.descent.termination import Termination
-from jaxopt_rbo.linalg.dense import dot, noise
-from jaxopt_rbo.loop.solution import MinimizeCounts
+from jaxopt_rbo.linalg.branching import fori_loop, select, when, while_loop
+from jaxopt_rbo.linalg.dense import divide, dot, noise, norm
+from jaxopt_rbo.manifolds.layout import Layout
 from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.natural import probing
+from jaxopt_rbo.natural.density import Density, mirrored
+from jaxopt_rbo.natural.groups.arrow import Arrow
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.groups.dense import Dense
-from jaxopt_rbo.natural.newton import Metric, Preconditioned
-from jaxopt_rbo.natural.structures import Structure
+from jaxopt_rbo.natural.newton import PROBES
 
-_MAX_STEPS = 400
-_TRIAL_POINTS, _WIDTHS = 4, (1, 0.3, 0.02)
+_MAX_STAGES, _STEPS_IN_A_STAGE = 30, 25
+_PAIRS, _MAX_RESCALINGS = 4, 16
+_PARTIAL_FITS = 5
+"""A dense factor is fitted at once. Any other moves half way each time."""
+_SLIGHT = 0.03
+_NEGLIGIBLE = 0.01
+"""A gain in nats that the later steps would not notice."""
 
 
-class _Thrifty(Preconditioned):
-    """It fits the factor only when gradients have cost as much, or the mode seems near."""
+class _Widths(NamedTuple):
+    """Each entry's width given all the others, and the smoothing that they set."""
 
-    scales_at_once = True
+    scales: Array
+    offsets: Array
+    gradient: Array
+    """That of the smoothed density."""
+    finite: Array
+    settled: Array
+    rounds: Array
 
-    def is_due(self, metric: Metric, pairs: Pairs, gradient: Array) -> Array:
-        direction = metric.direction(pairs, gradient, jnp.ones((), gradient.dtype))
-        near = _is_near(metric.factor, gradient, direction)
-        return near | (metric.age >= metric.factor.fit_cost(self.probes))
+
+class _Stage(NamedTuple):
+    mean: Array
+    scales: Array
+    factor: Factor
+    is_fitted: Array
+    gain: Array
+    """The nats that its descent gained."""
+    unfitted: Array
+    """Gradients since the last fit."""
+    gradients: Array
+    number: Array
+    done: Array
 
 
 class _NearMode(Termination):
+    enough: Array
+    """The predicted gain, in nats, below which to stop."""
+
     def is_done(self, oracle: Oracle, state: State) -> tuple[Array, None]:
-        factor, fits, age = state.memory.learned
-        enough = (age == 0) & (fits >= (1 if isinstance(factor, Dense) else 5))
-        return (enough & _is_near(factor, state.gradient, state.direction)) | (
-            state.grad_norm == 0
-        ), None
-
-
-def _is_near(factor: Factor, gradient: Array, direction: Array) -> Array:
-    """Whether little log density is left to gain. Only a dense factor knows that well."""
-    return -dot(gradient, direction) <= (0.5 if isinstance(factor, Dense) else 0.003)
+        near = (state.steps > 0) & (-dot(state.gradient, state.direction) <= self.enough)
+        return near | (state.grad_norm == 0), None
 
 
 def first_gaussian(
-    objective: Smooth, x0: Leaves, structure: Structure | None, scale: Array
-) -> tuple[Array, Factor, MinimizeCounts]:
-    """The mean and the factor of a Laplace fit to `exp(-objective)`, and its cost.
+    density: Density, x0: Array, plain: Factor, scale: Array, placing: bool, farthest: Array
+) -> tuple[Array, Factor, Array]:
+    """The mean and the factor of the fit, and the gradients taken.
 
-    A mode can be a poor guide: in a funnel it is a spike that holds no mass, and at a kink it has
-    no curvature. So the plain start competes with it by the ELBO, each at several widths.
+    Args:
+        density: the target.
+        x0: where to start.
+        plain: the identity of the factor's pattern.
+        scale: the first width of every entry.
+        placing: whether to choose the indices of the pattern's dense rows and columns.
+        farthest: a mean or a width this large has run away.
     """
-    method, rule = LineSearchMethod(_Thrifty(structure)), _NearMode()
-    start = begin(method, objective, x0, rule, _MAX_STEPS)
-    end, _ = run(method, objective, rule, start)
-    fitted, chart = end.memory.learned.factor, start.x
-    mode = chart.flatten(end.x.point)
-    means = jnp.stack([chart.flatten(x0), mode])
-    factors = jax.tree.map(lambda *pair: jnp.stack(pair), fitted.identity().scaled(scale), fitted)
-    draws = noise(_TRIAL_POINTS // 2 * mode.size, mode.dtype).reshape(-1, mode.size)
+    size, zero = x0.size, jnp.int32(0)
+    fits = 1 if isinstance(plain, Dense) else _PARTIAL_FITS
+    fit_cost = 2 * fits * plain.fit_cost(PROBES)
+    near = 1 + size / 20  # A mean that is a third of a standard deviation off loses this much.
 
-    def candidate(number: Array) -> tuple[Array, Factor]:
-        which, width = jnp.divmod(number, len(_WIDTHS))
-        mean, factor = jax.tree.map(lambda pair: pair[which], (means, factors))
-        return mean, factor.scaled(jnp.array(_WIDTHS, mode.dtype)[width])
+    def stage(old: _Stage) -> _Stage:
+        # Far from the mass, as up an exponential wall, full widths would distort the way down.
+        # A funnel offers about a nat for each entry, so slight smoothing stops short of one.
+        is_far = old.gain > 3 * size
+        share = jnp.where(is_far, _SLIGHT, 1).astype(x0.dtype)
+        widths = _equilibrated(density, old.mean, old.scales, share, farthest)
+        scales, on_wall = widths.scales, is_far & (widths.rounds > 1)
+        is_ripe = ((old.gain < near) & widths.settled) | (old.unfitted >= fit_cost)
+        due = widths.finite & ~on_wall & is_ripe
 
-    def loss(number: Array) -> Array:
-        mean, factor = candidate(number)
-        points = factor.colour(mean, jnp.concatenate([draws, -draws]))
-        value = (
-            jax.vmap(lambda w: objective.function(chart.parts(w))[0])(points).mean()
-            - factor.log_det()
+        def fit(_: object) -> tuple[Factor, Array]:
+            hessian = density.hessian(
+                old.mean, widths.offsets, widths.gradient, lambda v: v / scales
+            )
+            factor, products = plain.from_diagonal(scales), zero
+            if isinstance(factor, Arrow):
+                factor, products = probing.first_factor(hessian, factor, placing, scales)
+
+            def refine(k: Array, factor: Factor) -> Factor:
+                new = factor.fitted(hessian, PROBES, k, jnp.full((), 0.5, x0.dtype))
+                return select(jnp.isfinite(new.bound()), new, factor)
+
+            return fori_loop(0, fits, refine, factor), 2 * products + fit_cost
+
+        factor, cost = when(due, fit, (old.factor, zero))
+        is_fitted = (old.is_fitted | due) & ~on_wall
+        # On a wall, an entry that matters little could go anywhere unnoticed, so it is held back.
+        pulls = jnp.abs(scales * widths.gradient)
+        diagonal = scales * jnp.where(on_wall, divide(pulls, pulls.max()), 1)
+
+        def colour(u: Array) -> Array:
+            return jnp.where(is_fitted, factor.apply_transposed(u), diagonal * u)
+
+        rule = _NearMode(jnp.where(is_far, size, _NEGLIGIBLE).astype(x0.dtype))
+        mean, gain, descent = _descended(density, old.mean, widths.offsets, colour, rule)
+        descent += 2 * _PAIRS * widths.rounds
+        done = (due & ~is_far & widths.settled & ~(gain > near)) | ~(
+            widths.finite & (norm(mean) < farthest)
         )
-        return jnp.where(jnp.isfinite(value) & is_resolved(mean, factor), value, jnp.inf)
+        return _Stage(
+            mean,
+            scales,
+            factor,
+            is_fitted,
+            gain,
+            jnp.where(due, 0, old.unfitted) + descent,
+            old.gradients + cost + descent,
+            old.number + 1,
+            done | (old.number + 1 >= _MAX_STAGES),
+        )
 
-    losses = jax.lax.map(loss, jnp.arange(2 * len(_WIDTHS)))
-    # If none is usable, the last one lets the run say why.
-    best = len(losses) - 1 - jnp.argmin(losses[::-1])
-    return *candidate(best), end.report.counts.plus(gradients=len(losses) * _TRIAL_POINTS)
+    no, unknown = jnp.bool_(False), jnp.full((), jnp.inf, x0.dtype)
+    scales = jnp.broadcast_to(scale.astype(x0.dtype), x0.shape)
+    start = _Stage(x0, scales, plain, no, unknown, zero, zero, zero, no)
+    end = while_loop(lambda s: ~s.done, stage, start)
+    return end.mean, _better_factor(density, end), end.gradients
+
+
+def _equilibrated(
+    density: Density, mean: Array, scales: Array, share: Array, widest: Array
+) -> _Widths:
+    """Rescale the widths until each entry's gradient varies over them as a Gaussian's would.
+
+    The offsets that measure this, and that smooth the density, are a `share` of the widths.
+    """
+    signs = mirrored(jnp.sign(noise(_PAIRS * mean.size, mean.dtype)).reshape(_PAIRS, -1))
+    finest = _finest(mean)
+
+    def rescale(old: _Widths) -> _Widths:
+        lengths = jnp.maximum(share * old.scales, finest)
+        offsets = lengths[None] * signs
+        values, gradients = density.values_and_gradients(mean[None] + offsets)
+        changes = (
+            (old.scales * (old.scales / lengths))[None]
+            * (gradients[:_PAIRS] - gradients[_PAIRS:])
+            / 2
+        )
+        ratios = jnp.mean(changes**2, 0) ** -0.25
+        finite = jnp.isfinite(values).all() & jnp.isfinite(gradients).all()
+        # Beside a wall, widths could swing for ever, so the later rounds only narrow them.
+        growth = jnp.where(2 * old.rounds < _MAX_RESCALINGS, 10, 1).astype(mean.dtype)
+        ratios = jnp.where(finite, jnp.clip(ratios, 0.03, growth), 0.1)
+        new = jnp.clip(old.scales * ratios, finest, widest)
+        settled = finite & jnp.all((new < 3 * old.scales) & (old.scales < 3 * new))
+        gradient = -gradients[::_PAIRS].mean(0)
+        return _Widths(new, offsets[::_PAIRS], gradient, finite, settled, old.rounds + 1)
+
+    no = jnp.bool_(False)
+    start = _Widths(scales, signs[::_PAIRS], mean, no, no, jnp.int32(0))
+    return while_loop(lambda w: ~w.settled & (w.rounds < _MAX_RESCALINGS), rescale, start)
+
+
+def _descended(
+    density: Density, mean: Array, offsets: Array, colour: Callable[[Array], Array], rule: _NearMode
+) -> tuple[Array, Array, Array]:
+    """The mean after L-BFGS on the smoothed density, the nats gained, and the gradients taken."""
+
+    def loss(u: Leaves) -> tuple[Array, None]:
+        return -density.values((mean + colour(u[0]))[None] + offsets).mean(), None
+
+    origin = jnp.zeros_like(mean)
+    oracle = Smooth(loss, Layout.of(origin, None, "x"), mean.dtype, Precision.of(mean.dtype))
+    method = LineSearchMethod(LBFGS())
+    end, _ = run(method, oracle, rule, begin(method, oracle, [origin], rule, _STEPS_IN_A_STAGE))
+    gain = end.progress.first_value - end.value
+    return mean + colour(end.x.point[0]), gain, len(offsets) * end.counts.gradients
+
+
+def _better_factor(density: Density, end: _Stage) -> Factor:
+    """The fit, unless the widths alone have the better ELBO, as at a kink or an inflection."""
+    draws = mirrored(noise(_PAIRS * end.mean.size, end.mean.dtype, 1).reshape(_PAIRS, -1))
+    diagonal = end.factor.from_diagonal(end.scales)
+    points = jnp.concatenate([k.colour(end.mean, draws) for k in (end.factor, diagonal)])
+    fitted, plain = density.values(points).reshape(2, -1).mean(1)
+    is_better = fitted + end.factor.log_det() >= plain + diagonal.log_det()
+    return select(end.is_fitted & is_better, end.factor, diagonal)
+
+
+def _finest(mean: Array) -> Array:
+    return 4 * jnp.finfo(mean.dtype).eps * jnp.abs(mean)
 
 
 def is_resolved(mean: Array, factor: Factor) -> Array:
     """Whether samples differ from the mean by more than its rounding."""
-    return jnp.all(jnp.sqrt(factor.variances()) > 10 * jnp.finfo(mean.dtype).eps * jnp.abs(mean))
+    return jnp.all(jnp.sqrt(factor.variances()) > 2 * _finest(mean))

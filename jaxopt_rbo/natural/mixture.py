@@ -1,7 +1,7 @@
 """Mixtures of structured Gaussians."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import equinox as eqx
 import jax
@@ -27,19 +27,38 @@ class Components(eqx.Module):
     factors: Factor
     log_weights: Array
 
+    def mean_of(self, values: Array) -> Array:
+        """The weighted mean of a number for each component."""
+        return jnp.sum(jnp.exp(self.log_weights) * values)
+
     def colour(self, noise: Array) -> Array:
         """Each component's own rows of noise, as points."""
         offsets = jax.vmap(lambda factor, z: factor.apply_transposed(z))(self.factors, noise)
         return self.means[:, None] + offsets
 
     def log_prob(self, points: Array) -> Array:
-        def under(mean: Array, factor: Factor) -> Array:
-            return log_density(
-                factor, factor.inverse().apply_transposed(points - beside(mean, points))
-            )
+        return self.log_prob_function()(points)
 
-        each = jax.vmap(under, out_axes=-1)(self.means, self.factors)
-        return jax.nn.logsumexp(each + beside(self.log_weights, each), -1)
+    def log_prob_function(self) -> Callable[[Array], Array]:
+        """`log_prob` for many calls, which inverts the factors once."""
+        roots = jax.vmap(lambda factor: factor.inverse())(self.factors)
+        peaks = self.log_weights + self.peaks
+
+        def log_prob(points: Array) -> Array:
+            def under(mean: Array, root: Factor, peak: Array) -> Array:
+                return (
+                    peak
+                    - jnp.sum(root.apply_transposed(points - beside(mean, points)) ** 2, -1) / 2
+                )
+
+            return jax.nn.logsumexp(jax.vmap(under)(self.means, roots, peaks), 0)
+
+        return log_prob
+
+    @property
+    def peaks(self) -> Array:
+        """Each component's own log density at its mean."""
+        return jax.vmap(log_density)(self.factors, jnp.zeros_like(self.means))
 
 
 class Mixture(eqx.Module):

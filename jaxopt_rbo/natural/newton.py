@@ -1,6 +1,6 @@
 """Second-order optimisation with a structured precision in place of the Hessian."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -62,9 +62,6 @@ class Preconditioned(Direction):
     structure: Structure | None = eqx.field(static=True)
     probes: int = eqx.field(static=True, default=PROBES)
 
-    scales_at_once: ClassVar[bool] = False
-    """Whether a given pattern starts equilibrated. Far from a minimum, a gradual start is safer."""
-
     def init(self, size: int, dtype: jnp.dtype) -> Metric:
         return Metric.start(self.structure, size, dtype)
 
@@ -108,9 +105,8 @@ class Preconditioned(Direction):
 
     def _first(self, identity: Factor, hessian: Operator, typical: Array) -> tuple[Factor, Array]:
         factor = identity.scaled(jax.lax.rsqrt(typical))
-        placing = isinstance(self.structure, Probed | None)
-        if isinstance(factor, Arrow) and (placing or self.scales_at_once):
-            return probing.first_factor(hessian, factor, placing)
+        if isinstance(factor, Arrow) and isinstance(self.structure, Probed | None):
+            return probing.first_factor(hessian, factor, True, jnp.ones(factor.size, factor.dtype))
         return factor, jnp.int32(0)
 
     def direction(self, state: State, pairs: Pairs, length: Array) -> Array:

@@ -14,14 +14,16 @@ _BLOCK = 4
 """A repeated eigenvalue shows as many of its directions as the Krylov space has starts."""
 
 
-def first_factor(hessian: Operator, like: Arrow, placing: bool) -> tuple[Arrow, Array]:
-    """A diagonal scaling that suits the Hessian, and the products taken.
+def first_factor(
+    hessian: Operator, like: Arrow, placing: bool, guess: Array
+) -> tuple[Arrow, Array]:
+    """A diagonal scaling that suits the Hessian, improved from a `guess`, and the products taken.
 
     With `placing`, the tail goes where the stiffest directions of the scaled Hessian are largest,
     and the head where the flattest are.
     """
     operator = Hessian.of(hessian, lambda v: v, like.dtype)
-    scales, _, products = equilibrate(operator, jnp.ones(like.size, like.dtype), spread=5, rounds=5)
+    scales, _, products = equilibrate(operator, guess, spread=5, rounds=5)
     fallback = jnp.sqrt(like.variances())
     signs = jnp.sign(noise(like.size, like.dtype))
     scales *= jax.lax.rsqrt(norm(scales * hessian(scales * signs)) / like.size**0.5)

@@ -8,43 +8,35 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxopt_rbo.descent.autodiff import linearize
-from jaxopt_rbo.descent.objective import Objective
+from jaxopt_rbo.descent.precision import Precision
 from jaxopt_rbo.linalg.cg import cg
-from jaxopt_rbo.linalg.draws import normal
-from jaxopt_rbo.loop.solution import MinimizeCounts
-from jaxopt_rbo.manifolds.chart import Chart
-from jaxopt_rbo.manifolds.euclidean import Euclidean
+from jaxopt_rbo.natural.density import Density, mirrored
 from jaxopt_rbo.natural.groups.base import Factor
 
-_PAIRS, _JUDGING_PAIRS, _FRACTIONS = 4, 16, (0, 0.1, 0.4, 1)
+_PAIRS, _JUDGING_GROUPS, _FRACTIONS = 4, 4, (0, 0.1, 0.4, 1)
+_MAX_PRODUCTS = 500
 
 
 def recentre(
-    density: Objective, chart: Chart, mean: Array, factor: Factor, seed: Array, enabled: Array
-) -> tuple[Array, Array, MinimizeCounts]:
-    """The new mean, the ELBO that it gains on fresh samples, and the cost."""
-    draws = normal(seed, (_PAIRS + _JUDGING_PAIRS, mean.size), mean.dtype)
+    density: Density, mean: Array, factor: Factor, key: Array
+) -> tuple[Array, Array, Array]:
+    """The shift of the mean, the ELBO that it gains on fresh draws, and the gradients taken."""
+    draws = jax.random.normal(key, (1 + _JUDGING_GROUPS, _PAIRS, mean.size), mean.dtype)
+    groups = mirrored(jax.vmap(factor.apply_transposed)(draws))
+    gradient = density.smoothed_gradient(mean, groups[0])
 
-    def loss(shift: Array, half: Array) -> Array:
-        points = factor.colour(mean, shift[None] + jnp.concatenate([half, -half]))
-        return -jax.vmap(lambda w: density(chart.parts(w))[0])(points).mean()
+    def whitened(u: Array) -> Array:
+        hessian = density.hessian(mean, groups[0], gradient, lambda _: u)
+        return factor.apply(hessian(factor.apply_transposed(u)))
 
-    origin = Chart.at((Euclidean(),), [jnp.zeros_like(mean)], mean.dtype)
-    _, here, hessian = linearize(lambda x: (loss(x[0], draws[:_PAIRS]), None), origin)
-    cap = jnp.where(enabled, min(20 * mean.size, 500), 0)
-    solve = cg(hessian, -here.gradient, rtol=density.precision.gradient, max_steps=cap)
-    fractions, groups = (
-        jnp.array(_FRACTIONS, mean.dtype),
-        draws[_PAIRS:].reshape(-1, _PAIRS, mean.size),
-    )
+    rtol, cap = Precision.of(mean.dtype).gradient, min(20 * mean.size, _MAX_PRODUCTS)
+    solve = cg(whitened, -factor.apply(gradient), rtol=rtol, max_steps=cap)
+    step, fractions = factor.apply_transposed(solve.x), jnp.array(_FRACTIONS, mean.dtype)
 
     def judged(fraction: Array) -> Array:
-        return jax.lax.map(lambda half: loss(fraction * solve.x, half), groups).mean()
+        return jax.lax.map(density.values, (mean + fraction * step)[None, None] + groups[1:]).mean()
 
-    losses = jax.lax.map(judged, fractions)
-    gains = jnp.nan_to_num(losses[0] - losses, nan=0, posinf=0)
-    shift = jnp.nan_to_num(fractions[jnp.argmax(gains)] * solve.x)
-    gradients = 2 * (_PAIRS + len(fractions) * _JUDGING_PAIRS)
-    counts = MinimizeCounts(jnp.int32(gradients), 2 * _PAIRS * solve.products)
-    return factor.colour(mean, shift), gains.max(), counts
+    values = jax.lax.map(judged, fractions)
+    gains = jnp.nan_to_num(values - values[0], nan=0, posinf=0)
+    shift = jnp.nan_to_num(fractions[jnp.argmax(gains)] * step)
+    return shift, gains.max(), 2 * _PAIRS * (solve.products + 1)

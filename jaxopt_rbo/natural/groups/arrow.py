@@ -1,6 +1,7 @@
 """A diagonal with a few dense rows and columns: the diagonal, rank-k and Heisenberg patterns."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import beside, divide, matmul, norm, sym
-from jaxopt_rbo.natural.groups.base import LONGEST_STEP, Factor
+from jaxopt_rbo.natural.groups.base import LONGEST_STEP, Factor, limited, pace_of
 from jaxopt_rbo.natural.groups.dense import inverse_root, times_transposed
 
 _SHORT_ROW = 64
@@ -100,14 +101,10 @@ class Arrow(Factor):
         if self.size <= _SHORT_ROW:
             return self.outer(draws, gradients)
 
-        # Each long row gathers as much noise as the whole diagonal, so they move more slowly.
-        count = max(self.head.size + self.tail.size, 1)
-        pace = max(min(_SHORT_ROW / self.size, 2 / count), 0.25 / count)
-
         def rows_at(index: Array) -> Array:
             # The transposed half would spread one entry's error over a whole row, and amplify it.
             rows = matmul(draws[:, index].T, gradients)
-            return pace * rows.at[:, index].set(sym(rows[:, index]))
+            return rows.at[:, index].set(sym(rows[:, index]))
 
         return self._masked(rows_at(self.head), rows_at(self.tail), jnp.sum(draws * gradients, 0))
 
@@ -125,10 +122,23 @@ class Arrow(Factor):
         return norm(self.rows) + norm(self.columns) + jnp.max(jnp.abs(self.middle))
 
     def clipped(self) -> Self:
+        return self._cut(_shortened)
+
+    def limited(self) -> Self:
+        return self._cut(limited)
+
+    def _cut(self, shorten: Callable[[Array], Array]) -> Self:
+        middle = jnp.clip(self.middle, -LONGEST_STEP, LONGEST_STEP)
+        return self._with(rows=shorten(self.rows), columns=shorten(self.columns), middle=middle)
+
+    def paced(self, pairs: Array, misfit: Array) -> Self:
+        # All the misfit's noise falls on a few long rows, and would bias their entries' variances.
+        misfit *= 1 if self.size <= _SHORT_ROW else 8
+        pace = pace_of(self.head.size + self.tail.size, self.size, pairs, misfit)
+        one = self.identity()
         return self._with(
-            rows=_shortened(self.rows),
-            columns=_shortened(self.columns),
-            middle=jnp.clip(self.middle, -LONGEST_STEP, LONGEST_STEP),
+            rows=self.rows * jnp.maximum(one.rows, pace),
+            columns=self.columns * jnp.maximum(one.columns, pace),
         )
 
     def from_diagonal(self, scales: Array) -> Self:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.linalg.branching import fori_loop
+from jaxopt_rbo.linalg.branching import fori_loop, in_groups
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.dense import beside, noise
+from jaxopt_rbo.linalg.dense import beside, divide, matmul, noise, norm
 from jaxopt_rbo.manifolds.layout import variables_of
 
 LONGEST_STEP = 0.5
@@ -109,6 +109,23 @@ class Factor(eqx.Module):
         """This step, shortened to a spectral norm of about `LONGEST_STEP`."""
         return self * (LONGEST_STEP / jnp.maximum(self.bound(), LONGEST_STEP))
 
+    def limited(self) -> Self:
+        """`clipped`, by a closer estimate of that norm where the pattern has large dense parts."""
+        return self.clipped()
+
+    def paced(self, pairs: Array, misfit: Array) -> Self:
+        """This step from `stein`, slowed where its noise would feed on itself.
+
+        Args:
+            pairs: the rows that it was estimated from.
+            misfit: the mean square of the entries of their gradients.
+        """
+        return self
+
+    def from_diagonal(self, scales: Array) -> Self:
+        """The matrix of this pattern that is nearest to a diagonal one."""
+        return self.identity().scaled(jnp.exp(jnp.log(scales).mean()))
+
     def polynomial(self) -> Self:
         """`h(M) = I + M + M^2 / 2`, which is invertible for every step M."""
         return self.identity() + self + self.compose(self) * 0.5
@@ -153,7 +170,7 @@ class Factor(eqx.Module):
 
     def whiten(self, hessian: Operator, rows: Array) -> Array:
         """`K H K^T` times each row."""
-        return self.apply(jax.vmap(hessian)(self.apply_transposed(rows)))
+        return self.apply(in_groups(jax.vmap(hessian), self.apply_transposed(rows)))
 
     def products(self, probes: int) -> int:
         """The Hessian products that `curvature` takes."""
@@ -183,3 +200,20 @@ class Factor(eqx.Module):
         products = self.whiten(hessian, rows)
         signs = jnp.where(jnp.sum(rows * products, -1, keepdims=True) < 0, -1, 1)
         return self.moved((self.outer(rows, signs * products - rows) * rate).clipped())
+
+
+def pace_of(rows: int, size: int, pairs: Array, misfit: Array) -> Array:
+    """The pace of dense rows. Each gathers the noise of a whole gradient, and then adds to it."""
+    return jnp.minimum(2 * pairs / (rows + size * misfit), 1)
+
+
+def limited(block: Array) -> Array:
+    """A matrix, shortened to a spectral norm of about `LONGEST_STEP` by power iteration."""
+    if not block.size:
+        return block
+
+    def iterate(_: Array, v: Array) -> Array:
+        return matmul(matmul(block, divide(v, norm(v))), block)
+
+    length = jnp.sqrt(norm(fori_loop(0, 5, iterate, noise(block.shape[1], block.dtype))))
+    return block * (LONGEST_STEP / jnp.maximum(length, LONGEST_STEP))

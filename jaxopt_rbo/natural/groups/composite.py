@@ -45,6 +45,12 @@ class Composite(Factor):
     def clipped(self) -> Self:
         return self._each(lambda part: part.clipped())
 
+    def limited(self) -> Self:
+        return self._each(lambda part: part.limited())
+
+    def paced(self, pairs: Array, misfit: Array) -> Self:
+        return self._each(lambda part: part.paced(pairs, misfit))
+
     def bound(self) -> Array:
         return jnp.stack([self._lift(lambda p: p.bound())(p).sum() for p in self.parts]).sum()
 
@@ -87,6 +93,10 @@ class Blocks(Composite):
     def outer(self, u: Array, v: Array) -> Blocks:
         outer = jax.vmap(lambda block, u, v: block.outer(u, v), (0, 1, 1))
         return Blocks(tuple(map(outer, self.parts, self._split(u), self._split(v), strict=True)))
+
+    def from_diagonal(self, scales: Array) -> Blocks:
+        each = jax.vmap(lambda block, scales: block.from_diagonal(scales))
+        return Blocks(tuple(map(each, self.parts, self._split(scales), strict=True)))
 
     def products(self, probes: int) -> int:
         return min(max(probes, *(size for _, size in self._shapes)), self.size)

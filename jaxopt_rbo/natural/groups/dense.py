@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.linalg.branching import cond
+from jaxopt_rbo.linalg.branching import cond, in_groups
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, norm, solve_lower, sym
-from jaxopt_rbo.natural.groups.base import Factor
+from jaxopt_rbo.natural.groups.base import Factor, limited, pace_of
 
 _LEAST_CURVATURE = 1e-4
 """How far a fit to an indefinite Hessian may lower the precision: it is near an inflection."""
@@ -48,6 +48,16 @@ class Square(Factor):
     def bound(self) -> Array:
         return norm(self.array)
 
+    def limited(self) -> Self:
+        return self._with(limited(self.array))
+
+    def paced(self, pairs: Array, misfit: Array) -> Self:
+        pace = pace_of(self.size, self.size, pairs, misfit)
+        return self._with(self.array * jnp.maximum(eye_like(self.array), pace))
+
+    def from_diagonal(self, scales: Array) -> Self:
+        return self._with(jnp.diag(scales))
+
     def products(self, probes: int) -> int:
         return self.size
 
@@ -74,7 +84,7 @@ class Dense(Square):
         return self._with(self.array + matmul(matmul(core, rows).T, matmul(rows, self.array)))
 
     def fitted(self, hessian: Operator, probes: int, seed: ArrayLike, rate: Array) -> Self:
-        whitened = self.apply(jax.vmap(hessian)(self.array))
+        whitened = self.apply(in_groups(jax.vmap(hessian), self.array))
         return self._with(matmul(inverse_root(whitened), self.array))
 
 
