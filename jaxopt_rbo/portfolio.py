@@ -1,8 +1,8 @@
 """The default of `rbo.search`: a polish, homotopy and evolution strategies, in turn.
 
-Differences solve smooth problems soonest, an evolution strategy kinked or mildly rugged ones, and
-homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a phase of the run.
-A phase ends early once it is settling on a point worse than the best.
+Differences solve smooth problems soonest, an evolution strategy kinked, noisy or mildly rugged
+ones, and homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a phase
+of the run. A phase ends early once it is settling on a point worse than the best.
 """
 
 import functools
@@ -14,20 +14,22 @@ import numpy as np
 from jax import Array
 
 from jaxopt_rbo._jaxprs.lanes import Together
+from jaxopt_rbo.blackbox.denoising import Denoised
 from jaxopt_rbo.blackbox.gathering import Gathered
 from jaxopt_rbo.blackbox.polish import Polish
 from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, View
 from jaxopt_rbo.homotopy.averaging import AveragedStage
-from jaxopt_rbo.linalg.branching import switch, when
+from jaxopt_rbo.linalg.branching import select, switch, when
 from jaxopt_rbo.linalg.draws import normal
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 
 _POLISH, _EVOLVE, _LARGE, _SMOOTH = range(4)
-"""LARGE is an evolution strategy with a large population, which narrows more slowly."""
-_LARGE_BATCHES, _LARGE_EAGERNESS = 3, 1.5
+"""LARGE is an evolution strategy with a large population. Its first batch tests for noise."""
 _HOPELESS = 300
 """A phase is given up when it is this many of its own strides above the best value."""
+_EQUAL, _BRIEF = 1 / 3, 1 / 20
+"""Shares of the budget: that of each of the three methods, and that of a second try."""
 
 
 class _Phase(NamedTuple):
@@ -41,46 +43,60 @@ class _Phase(NamedTuple):
 
 
 _OPENING = [
-    _Phase(_POLISH, START, 0.0, 1.0, 0.4),
-    _Phase(_SMOOTH, START, 0.0, 1.0, 1.0),
-    _Phase(_POLISH, CENTRE, 0.0, 0.01, 0.05),
-    _Phase(_LARGE, CENTRE, 0.0, 0.4, 1.0),
+    _Phase(_LARGE, START, 0, 1, 0),
+    _Phase(_POLISH, START, 0, 1, _EQUAL),
+    _Phase(_SMOOTH, START, 0, 1, _EQUAL),
+    _Phase(_POLISH, CENTRE, 0, 0.01, _BRIEF),
+    _Phase(_LARGE, CENTRE, 0, 1, 1),
 ]
 _CYCLE = [
-    *[_Phase(_POLISH, BEST, 1.5, 1.0, 0.05)] * 6,
-    _Phase(_SMOOTH, BEST, 0.0, 1.0, 1.0),
-    _Phase(_POLISH, CENTRE, 0.0, 0.01, 0.05),
-    _Phase(_LARGE, CENTRE, 1.0, 1.0, 1.0),
+    *[_Phase(_POLISH, BEST, 1.5, 1, _BRIEF)] * 6,
+    _Phase(_LARGE, BEST, 1, 1, 1),
+    _Phase(_SMOOTH, BEST, 0, 1, _EQUAL),
+    _Phase(_POLISH, CENTRE, 0, 0.01, _BRIEF),
 ]
-_FINISH = _Phase(_EVOLVE, BEST, 0.0, 0.02, 1.0)
-"""It follows a polish that was cut short while it held the record."""
+# A polish that ends unfinished at the record may be deep in the right basin, or caught in a ripple.
+# A brief wide search tells which. It goes on if it takes the record; else the polish is finished.
+_CHALLENGE, _FINISH = _Phase(_LARGE, BEST, 0, 1, _BRIEF), _Phase(_EVOLVE, BEST, 0, 0.02, 1)
+_PHASES = [*_OPENING, *_CYCLE, _CHALLENGE, _FINISH]
+_CHALLENGING, _FINISHING = len(_PHASES) - 2, len(_PHASES) - 1
 
 
 class _Standing(NamedTuple):
-    """The best value that a phase has ended at, and that phase's status."""
+    """The best value that a phase has ended at, that phase's status, and where it was."""
 
     value: Array
     status: Array
-    slack: Array
-    """A difference that is negligible even beside a least value of zero."""
+    point: Array
+
+    def is_beaten_by(self, value: Array, view: View) -> Array:
+        return value + view.precision.step * jnp.abs(value) < self.value
 
     def after(self, least: Array, outcome: Array, view: View) -> _Standing:
-        """A verdict holds until a clearly lower value turns up."""
-        slack = view.precision.step * jnp.abs(least) + self.slack
-        confirms = (outcome == Status.CONVERGED) & (least <= self.value + slack)
-        status = jnp.where((least + slack < self.value) | confirms, outcome, self.status)
-        return _Standing(jnp.minimum(self.value, least), status, self.slack)
+        """A verdict holds until a clearly lower value turns up at another point."""
+        point, step = view.centre.flatten(view.centre.point), view.precision.step
+        is_here = jnp.all(jnp.abs(point - self.point) <= step * view.units())
+        is_as_good = is_here | (least <= self.value + step * jnp.abs(least))
+        says_more = (outcome == Status.CONVERGED) | (self.status == Status.BUDGET_SPENT)
+        replaces = (is_as_good & says_more) | (~is_here & self.is_beaten_by(least, view))
+        status, point = select(replaces, (outcome, point), (self.status, self.point))
+        return _Standing(jnp.minimum(self.value, least), status, point)
 
 
 class _Memory(NamedTuple):
     members: tuple[Any, ...]
     phase: Array
+    """Its index in `_PHASES`."""
+    place: Array
+    """The last such index in the opening or the cycle."""
     kind: Array
     until: Array
     """The batches that will be left of the budget when this phase must end."""
     least: Array
     """The least value of this phase."""
     whole: Array
+    """The batches of the whole budget."""
+    first_value: Array
     standing: _Standing
     seed: Array
 
@@ -93,11 +109,13 @@ class Portfolio(Strategy):
 
     def _members(self, size: int) -> tuple[Strategy, ...]:
         count = self.population(size)
-        large = StructuredNES(None, _LARGE_BATCHES * count, _LARGE_EAGERNESS)
+        # Three points for each unknown leave a few hundred generations of the default budget.
+        batches = min(max(3 * size // count, 3), 6)
+        large = StructuredNES(None, batches * count, eagerness=1)
         return (
             Polish(count),
             StructuredNES(None, count),
-            Gathered(large, _LARGE_BATCHES),
+            Denoised(Gathered(large, batches)),
             AveragedStage(count),
         )
 
@@ -106,22 +124,20 @@ class Portfolio(Strategy):
         return switch(kind, branches)
 
     def begin(self, view: View) -> _Memory:
-        members = tuple(member.begin(view) for member in self._members(view.size))
-        unknown, first = jnp.full((), jnp.inf, view.dtype), _OPENING[0]
-        slack = view.precision.eps * jnp.where(
-            view.best < jnp.inf, jnp.abs(view.best).clip(max=1), 0
-        )
-        standing = _Standing(unknown, jnp.int32(Status.BUDGET_SPENT), slack)
-        kind, until = jnp.int32(first.kind), view.left - _allowance(first.share, view.left)
+        unknown, first = jnp.full((), jnp.inf, view.dtype), _PHASES[0]
         return _Memory(
-            members,
-            jnp.int32(0),
-            kind,
-            until,
-            unknown,
-            view.left,
-            standing,
-            jnp.zeros(2, jnp.uint32),
+            members=tuple(member.begin(view) for member in self._members(view.size)),
+            phase=jnp.int32(0),
+            place=jnp.int32(0),
+            kind=jnp.int32(first.kind),
+            until=view.left - _allowance(first.share, view.left),
+            least=unknown,
+            whole=view.left,
+            first_value=view.best,
+            standing=_Standing(
+                unknown, jnp.int32(Status.BUDGET_SPENT), jnp.full(view.size, unknown)
+            ),
+            seed=jnp.zeros(2, jnp.uint32),
         )
 
     def ask(self, memory: _Memory, view: View, seed: Array) -> tuple[Array, _Memory]:
@@ -135,62 +151,60 @@ class Portfolio(Strategy):
     def tell(self, memory: _Memory, view: View, offsets: Array, values: Array) -> Turn:
         def tell(k: int, member: Strategy) -> Turn:
             turn = member.tell(memory.members[k], view, offsets, values)
-            return turn._replace(memory=_replaced(memory.members, k, turn.memory))
+            result = jnp.full_like(view.best, jnp.nan) if turn.result is None else turn.result
+            return turn._replace(memory=_replaced(memory.members, k, turn.memory), result=result)
 
-        members, move, status, _ = self._switch(memory.kind, view, tell)
+        members, move, status, _, result = self._switch(memory.kind, view, tell)
         least = jnp.minimum(memory.least, values.min())
         memory = memory._replace(members=members, least=least)
         stride = jnp.where(memory.kind == _POLISH, members[_POLISH].gain, jnp.ptp(values))
         beaten = (memory.kind != _SMOOTH) & (stride > 0) & (_HOPELESS * stride < least - view.best)
-        ended = (status != Status.RUNNING) | beaten | (view.left <= memory.until)
+        has_won = (memory.phase == _CHALLENGING) & memory.standing.is_beaten_by(least, view)
+        ended = (status != Status.RUNNING) | beaten | ((view.left <= memory.until) & ~has_won)
+        # No other member can stand noise.
+        ended &= ~(members[_LARGE].noise > 0)
         outcome = first_status((status == Status.RUNNING, Status.BUDGET_SPENT), otherwise=status)
         runaway = (status == Status.DIVERGED) & (values.min() <= view.best)
         status = first_status((runaway, Status.DIVERGED), otherwise=Status.RUNNING)
-        turn = Turn(memory, move, status, jnp.int32(CENTRE))
+        turn = Turn(memory, move, status, jnp.int32(CENTRE), result)
         return when(ended, lambda turn: self._next_phase(turn, view, outcome), turn)
 
     def _next_phase(self, turn: Turn, view: View, outcome: Array) -> Turn:
-        memory, phases = turn.memory, [*_OPENING, *_CYCLE]
-        cut_short = (
-            (memory.kind == _POLISH) & (view.left <= memory.until) & (memory.least <= view.best)
+        memory = turn.memory
+        holds_record = memory.least <= view.best
+        is_unfinished = (outcome == Status.BUDGET_SPENT) | (outcome == Status.STALLED)
+        cut_short = (memory.kind == _POLISH) & is_unfinished & holds_record
+        has_lost = (memory.phase == _CHALLENGING) & ~memory.standing.is_beaten_by(
+            memory.least, view
         )
-        number = jnp.where(memory.phase + 1 < len(phases), memory.phase + 1, len(_OPENING))
-        row = jnp.asarray(np.array([*phases, _FINISH]), view.dtype)[
-            jnp.where(cut_short, len(phases), number)
-        ]
+        place = jnp.where(memory.place + 1 < _CHALLENGING, memory.place + 1, len(_OPENING))
+        number = jnp.where(cut_short, _CHALLENGING, jnp.where(has_lost, _FINISHING, place))
+        row = jnp.asarray(np.array(_PHASES), view.dtype)[number]
         phase = _Phase(*row[:2].astype(jnp.int32), *row[2:])
         allowance = _allowance(phase.share, memory.whole)
         # A polish must be able to finish what homotopy has begun.
-        needed = jnp.minimum(
-            _allowance(_smoothing_share(view), memory.whole), _allowance(0.85, view.left)
-        )
-        allowance = jnp.where(phase.kind == _SMOOTH, needed, allowance)
-        fresh = view.narrowed(phase.width, allowance)
+        spared = jnp.minimum(allowance, _allowance(0.85, view.left))
+        allowance = jnp.where(phase.kind == _SMOOTH, spared, allowance)
+        fresh = view.narrowed(phase.width, allowance)._replace(best=memory.first_value)
         jump = (
             phase.perturbation * view.space.scale * normal(~memory.seed, (view.size,), view.dtype)
         )
         memory = memory._replace(
             members=tuple(member.begin(fresh) for member in self._members(view.size)),
-            phase=jnp.where(cut_short, memory.phase, number),
+            phase=number,
+            place=jnp.where(number < _CHALLENGING, number, memory.place),
             kind=phase.kind,
             until=view.left - allowance,
             least=jnp.full_like(memory.least, jnp.inf),
             standing=memory.standing.after(memory.least, outcome, view),
         )
-        return Turn(
-            memory,
-            jnp.where(phase.anchor == CENTRE, turn.move, 0) + jump,
-            turn.status,
-            phase.anchor,
-        )
+        move = jnp.where(phase.anchor == CENTRE, turn.move, 0) + jump
+        return Turn(memory, move, turn.status, phase.anchor, turn.result)
 
     def status_when_spent(self, memory: _Memory, view: View) -> Array:
-        return memory.standing.after(view.best, jnp.int32(Status.BUDGET_SPENT), view).status
-
-
-def _smoothing_share(view: View) -> float:
-    """More entries leave more to go wrong, and bounds keep the samples closer together."""
-    return min(0.13 + 0.06 * np.log(view.size), 0.4) * (1 if view.space.boxes is None else 1.4)
+        spent = jnp.int32(Status.BUDGET_SPENT)
+        status = memory.standing.after(view.best, spent, view).status
+        return jnp.where(memory.members[_LARGE].noise > 0, spent, status)
 
 
 def _allowance(share: Any, batches: Array) -> Array:

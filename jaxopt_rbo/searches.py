@@ -11,10 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from jaxopt_rbo.blackbox.arguments import as_bounds, as_scales
+from jaxopt_rbo.blackbox.arguments import as_bounds, as_log_scale, as_scales
 from jaxopt_rbo.blackbox.ask_tell import Search
 from jaxopt_rbo.blackbox.session import Request, run_search
 from jaxopt_rbo.blackbox.strategy import Strategy
+from jaxopt_rbo.blackbox.surrogate import Surrogate
+from jaxopt_rbo.blackbox.untraced import run_untraced
 from jaxopt_rbo.descent.flat_rule import module_of
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.batches import as_batches
@@ -23,13 +25,15 @@ from jaxopt_rbo.loop.inputs import (
     as_args,
     as_count,
     as_length,
+    as_tuple,
     check_function,
 )
 from jaxopt_rbo.loop.solution import Solution
-from jaxopt_rbo.loop.statement import Goal, Start, require_start
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, require_start, statement_of
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 from jaxopt_rbo.natural.evolution import structured_nes
 from jaxopt_rbo.portfolio import Portfolio
+from jaxopt_rbo.programs.traced import Traced
 
 _EVALUATIONS_PER_UNKNOWN = 1000
 
@@ -42,6 +46,7 @@ def search(
     scale: PyTree = None,
     budget: int | None = None,
     bounds: Any = None,
+    log_scale: PyTree = False,
     manifold: PyTree = None,
     solver: optax.GradientTransformation | None = None,
     key: Array | None = None,
@@ -53,8 +58,8 @@ def search(
 ) -> Solution:
     """Minimise `fn(x, *args)` from its values alone, and return the best point seen.
 
-    Values that are not finite rank last, and are counted. It works under `jit` and `vmap`. For a
-    function that JAX cannot trace, use `rbo.ask_tell`.
+    Values that are not finite rank last, and are counted. It works under `jit` and `vmap`. A
+    function that JAX cannot trace is called from Python instead, with NumPy arrays and floats.
 
     Args:
         fn: the objective, which returns a scalar.
@@ -65,10 +70,13 @@ def search(
         budget: the most evaluations to make; by default 1,000 for each unknown, and at least 5,000.
         bounds: a pair `(low, high)` of numbers or pytree prefixes of x0, with None for no bound.
             Nothing outside is evaluated.
+        log_scale: which entries to search by their logarithm: True, or a pytree prefix of x0. They
+            must start above zero. `fn`, the bounds and the result keep their own units.
         manifold: as for `rbo.minimize`. There, `scale` is a distance in the manifold's metric.
-        solver: such as `rbo.structured_nes()` or `rbo.zo_slgh()`. The default gives turns to L-BFGS
-            on differences, evolution strategies and homotopy, and uses the whole budget unless it
-            meets a `target`. With batches it is `rbo.structured_nes()`.
+        solver: such as `rbo.structured_nes()` or `rbo.zo_slgh()`. The default uses the whole
+            budget unless it meets a `target`. With a budget of up to 300 it covers the bounds and
+            then models the function. Beyond, it gives turns to L-BFGS on differences, evolution
+            strategies and homotopy. With batches it is `rbo.structured_nes()`.
         key: seeds the draws. The default is a fixed one.
         target: stop as soon as a value is this low. Only that then counts as converged.
         batches: as for `rbo.minimize`. All points of a step see one batch, and the result is the
@@ -84,15 +92,32 @@ def search(
     sources = as_batches(batches, key)
     if solver is None and sources is not None:
         solver = structured_nes()
-    request = _request(x0, scale, budget, bounds, manifold, solver, key, target)
+    request = _request(x0, scale, budget, bounds, log_scale, manifold, solver, key, target)
     population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
     rows = as_length(request.budget, history, "history", "budget")
     rows = None if rows is None else (rows - 1) // population
-    solution = run_search(
-        Goal(fn, "fn", has_aux, sources), as_args(args), request, rows, bool(progress)
-    )
-    require_start(solution.status_code, Start(request.x0, request.manifold, "x0"))
+    goal, start = Goal(fn, "fn", has_aux, sources), Start(request.x0, request.manifold, "x0")
+    if (statement := _traced(goal, start, args, request)) is None:
+        start.require()
+        return run_untraced(goal, as_tuple(args), request, rows, bool(progress))
+    solution = run_search(statement, request, rows, bool(progress))
+    require_start(solution.status_code, start)
     return solution
+
+
+def _traced(goal: Goal, start: Start, args: PyTree, request: Request) -> Statement | None:
+    """The problem as a program; None if the function must be called with numbers instead."""
+    inputs = jax.tree.leaves((args, request))
+    if goal.batches is not None or any(isinstance(a, jax.core.Tracer) for a in inputs):
+        return statement_of([goal], [start], as_args(args))[0]
+    try:
+        statement = statement_of([goal], [start], as_args(args))[0]
+    except Exception:
+        # Other libraries refuse a tracer in many ways. A real fault will show again with numbers.
+        return None
+    # A function that catches its own errors traces to a constant.
+    (traced,) = statement.objectives
+    return None if isinstance(traced, Traced) and not any(traced.reads()) else statement
 
 
 def ask_tell(
@@ -101,6 +126,7 @@ def ask_tell(
     scale: PyTree = None,
     budget: int | None = None,
     bounds: Any = None,
+    log_scale: PyTree = False,
     manifold: PyTree = None,
     solver: optax.GradientTransformation | None = None,
     key: Array | None = None,
@@ -113,7 +139,7 @@ def ask_tell(
         search = search.tell([simulate(x) for x in search.ask()])
     search.solution.x
     """
-    request = _request(x0, scale, budget, bounds, manifold, solver, key, target)
+    request = _request(x0, scale, budget, bounds, log_scale, manifold, solver, key, target)
     Layout.of(request.x0, request.manifold, "x0").require(request.x0)
     return Search(request)
 
@@ -123,6 +149,7 @@ def _request(
     scale: PyTree,
     budget: int | None,
     bounds: Any,
+    log_scale: PyTree,
     manifold: PyTree,
     solver: Any,
     key: Array | None,
@@ -139,16 +166,22 @@ def _request(
     if not size:
         raise ValueError(f"x0 holds no numbers to optimise: got {x0!r}.")
     manifold = strategy.manifold if manifold is None else manifold
-    if bounds is not None:
-        bounds, x0 = as_bounds(bounds, x0, Layout.of(x0, manifold, "x0"))
+    layout = Layout.of(x0, manifold, "x0")
+    log_scale = as_log_scale(log_scale, x0, layout)
+    if bounds is not None or log_scale is not None:
+        bounds, x0 = as_bounds((None, None) if bounds is None else bounds, x0, layout)
     usual = min(_EVALUATIONS_PER_UNKNOWN * max(size, 5), MAX_COUNT)
+    limit = as_count(usual if budget is None else budget, "budget", least=1)
+    if solver is None and Surrogate.suits(limit, layout, size):
+        strategy = Surrogate()
     return Request(
         x0,
         manifold,
         as_scales(strategy.scale if scale is None else scale, x0),
         bounds,
+        log_scale,
         strategy,
-        as_count(usual if budget is None else budget, "budget", least=1),
+        limit,
         None if target is None else _as_target(target, jnp.result_type(*variables_of(x0))),
         as_key(strategy.key if key is None else key),
     )

@@ -1,4 +1,4 @@
-"""A user's scales and bounds, as a search takes them."""
+"""A user's scales, bounds and log scales, as a search takes them."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.space import Bounds
 from jaxopt_rbo.loop.nonsmooth import checked_bounds, concrete, for_each_leaf, require_inside
+from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
 
@@ -37,6 +38,22 @@ def as_bounds(bounds: Any, x0: PyTree, layout: Layout) -> tuple[Bounds, PyTree]:
         outside = (x < low.astype(x.dtype)) | (x > high.astype(x.dtype))
         start[k] = xp.where(outside, x, xp.clip(x, lows[k], highs[k]))
     return (lows, highs), layout.rebuild(start)
+
+
+def as_log_scale(log_scale: PyTree, x0: PyTree, layout: Layout) -> Leaves | None:
+    """For each variable, 1 where it is on a log scale; None if no entry is."""
+    flags = for_each_leaf(log_scale, x0, "log_scale", 0.0, "x0")
+    rows = zip(flags, variables_of(x0), layout.manifolds, layout.labels, strict=True)
+    for chosen, x, manifold, label in rows:
+        if not (concrete([chosen]) and np.isin(chosen, (0, 1)).all()):
+            raise ValueError(f"log_scale must be a fixed True or False for each entry of {label}.")
+        if chosen.any() and is_curved(manifold):
+            raise ValueError(
+                f"{label} is on {type(manifold).__name__}, so it cannot have log_scale."
+            )
+        if any(np.any((chosen > 0) & (at <= 0)) for at in concrete([x])):
+            raise ValueError(f"{label} = {x} has log_scale, so it must start above zero.")
+    return flags if any(chosen.any() for chosen in flags) else None
 
 
 def _rounded_inward(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> tuple[Any, Any]:

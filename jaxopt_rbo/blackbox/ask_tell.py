@@ -12,7 +12,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.session import Request, Rules, Run
 from jaxopt_rbo.linalg.branching import select
-from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.solution import Report, Solution
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -65,19 +65,28 @@ class Search(eqx.Module):
     @property
     def solution(self) -> Solution:
         """The best point so far. Its status is RUNNING until the search is done."""
-        if self._rules is None or self._run is None:
+        report = self.report._replace(aux=None)
+        assert self._rules is not None
+        assert self._run is not None
+        return self._rules.solution(report, self._run.best)
+
+    @property
+    def report(self) -> Report:
+        """Where it stands. The aux is the number of the best point's evaluation, from 0."""
+        if self._run is None:
             raise RuntimeError("No value is known yet. Use search = search.tell(values).")
-        return self._rules.solution(self._run.report, self._run.best)
+        return self._run.report
 
 
 def _begin(request: Request, values: Any) -> tuple[Rules, Run, Leaves]:
     rules = Rules.of(request)
-    run = rules.begin(values[0], None)
+    run = rules.begin(values[0], jnp.int32(0))
     return rules, run, rules.points(run)[0]
 
 
 def _tell(rules: Rules, old: Run, points: Leaves, values: Any) -> tuple[Run, Leaves]:
+    numbers = old.report.counts.evaluations + jnp.arange(len(values), dtype=jnp.int32)
     run = select(
-        old.report.running, rules.tell(old, (points, rules.points(old)[1]), values, None), old
+        old.report.running, rules.tell(old, (points, rules.points(old)[1]), values, numbers), old
     )
     return run, rules.points(run)[0]

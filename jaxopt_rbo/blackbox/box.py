@@ -1,4 +1,4 @@
-"""Bounds, as a change of variables that every strategy can ignore."""
+"""Bounds and log scales, as changes of variables that every strategy can ignore."""
 
 from typing import NamedTuple
 
@@ -45,3 +45,25 @@ class Box(NamedTuple):
         """The nearest point that is this far inside, or else the middle."""
         distance = jnp.minimum(distance, (self.high - self.low) / 2)
         return jnp.clip(self.inward(y), self.low + distance, self.high - distance)
+
+
+class Logarithms(NamedTuple):
+    """A map that takes the exponential of the chosen entries, and keeps them within bounds."""
+
+    chosen: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, chosen: Array, low: Array, high: Array) -> Logarithms:
+        return cls(chosen != 0, jnp.where(chosen != 0, jnp.maximum(low, 0), low), high)
+
+    def inward(self, y: Array) -> Array:
+        chosen, low, high = (beside(a, y) for a in self)
+        limits = jnp.finfo(y.dtype)
+        return jnp.where(
+            chosen, jnp.clip(jnp.clip(jnp.exp(y), limits.tiny, limits.max), low, high), y
+        )
+
+    def outward(self, x: Array) -> Array:
+        return jnp.where(self.chosen, jnp.log(jnp.where(self.chosen, jnp.maximum(x, 0), 1)), x)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxopt_rbo.blackbox.strategy import Strategy, Turn, View
+from jaxopt_rbo.blackbox.strategy import NOTHING, Strategy, Turn, View
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.linalg.branching import cond
 from jaxopt_rbo.linalg.dense import divide, dot, norm
@@ -16,6 +17,8 @@ from jaxopt_rbo.loop.status import Status, first_status
 
 _SHRINK, _FAILURES = 1e-3, 3
 _TINY, _CRAWLS = 3e-3, 3
+_ZOOM = 30
+"""Probes that rise a thousand times above rounding still show when they are this much closer."""
 
 
 class Polishing(NamedTuple):
@@ -35,6 +38,10 @@ class Polishing(NamedTuple):
     least_slope: Array
     crawled: Array
     """Tiny steps in a row that did not lower the gradient, as at a kink or among fine ripples."""
+    zero: Array
+    """The share of the scale that spaces the probes of an entry near zero."""
+    highest: Array
+    """The greatest value among the last gradient's probes."""
 
 
 class Polish(Strategy):
@@ -66,11 +73,16 @@ class Polish(Strategy):
             zero,
             zero + jnp.inf,
             jnp.int32(0),
+            # Only a first guess: a wide scale must not make the differences coarse.
+            jnp.minimum(1 / view.space.scale, 1),
+            zero,
         )
 
     def ask(self, memory: Polishing, view: View, seed: Array) -> tuple[Array, Polishing]:
         probed = memory.cursor + jnp.arange(self.count // 2, dtype=jnp.int32)
-        probes = jax.nn.one_hot(probed, view.size, dtype=view.dtype) * _spacing(view)[None]
+        probes = (
+            jax.nn.one_hot(probed, view.size, dtype=view.dtype) * _spacing(view, memory.zero)[None]
+        )
         line = jnp.asarray(self._sizes, view.dtype)[:, None] * memory.step[None]
         return jnp.where(
             memory.cursor < view.size, jnp.concatenate([probes, -probes]), line
@@ -87,15 +99,16 @@ class Polish(Strategy):
         plus, minus = jnp.split(values, 2)
         slopes = divide(plus - minus, 2 * offsets[: len(plus)].sum(1))
         slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
+        highest = jnp.maximum(values.max(), jnp.where(memory.cursor > 0, memory.highest, -jnp.inf))
         slopes = jax.lax.dynamic_update_slice(memory.slopes, slopes, [memory.cursor])
-        memory = memory._replace(slopes=slopes, cursor=memory.cursor + len(plus))
+        memory = memory._replace(slopes=slopes, cursor=memory.cursor + len(plus), highest=highest)
 
         def turn(memory: Polishing) -> Polishing:
             gradient = memory.slopes[: view.size]
             pairs = memory.pairs.push(memory.step, gradient - memory.gradient, jnp.bool_(True))
             step = pairs.direction(gradient, view.space.scale)
             first = jnp.where(memory.first_slope > 0, memory.first_slope, norm(gradient))
-            tiny = view.reach(memory.step[None]) < _TINY
+            tiny = view.reach(memory.step[None], memory.zero) < _TINY
             crawls = tiny & (norm(gradient) > memory.least_slope)
             return memory._replace(
                 pairs=pairs,
@@ -123,14 +136,17 @@ class Polish(Strategy):
         # Without curvature to learn from, only a longer step can make the next one longer.
         further = moved & (best == len(sizes) - 1)
         failures = jnp.where(moved, 0, memory.failures + 1)
-        reach = view.reach(jnp.where(moved, size, 1) * memory.step[None])
+        reach = view.reach(jnp.where(moved, size, 1) * memory.step[None], memory.zero)
         fallen = norm(memory.gradient) <= precision.gradient**0.5 * memory.first_slope
         flat = -dot(memory.gradient, memory.step) <= precision.noise(values[0])
         ended = (failures >= _FAILURES) | (reach <= precision.eps**0.8) | (~moved & flat)
         near = (failures > 1) | (reach <= 3 * precision.step)
+        found = ended & fallen & near & (memory.pairs.pushed > 0)
+        zooms = found & _is_coarse(memory, view, values[0])
         status = first_status(
             (norm(memory.step) > view.space.scale / precision.eps**2, Status.DIVERGED),
-            (ended & fallen & near & (memory.pairs.pushed > 0), Status.CONVERGED),
+            (zooms, Status.RUNNING),
+            (found, Status.CONVERGED),
             (ended | (memory.crawled >= _CRAWLS), Status.STALLED),
             otherwise=Status.RUNNING,
         )
@@ -138,18 +154,26 @@ class Polish(Strategy):
             jnp.where(moved & ~further, size, 0) * memory.step,
             jnp.where(further, size, _SHRINK),
         )
-        again = further | ~moved
+        again = (further | ~moved) & ~zooms
         memory = memory._replace(
             cursor=jnp.where(again, memory.cursor, 0),
             step=jnp.where(again, retry * memory.step, taken),
-            gain=jnp.where(again, memory.gain, values[0] - values[best]),
-            failures=failures,
+            gain=jnp.where(again | zooms, memory.gain, values[0] - values[best]),
+            failures=jnp.where(zooms, 0, failures),
+            zero=jnp.where(zooms, memory.zero / _ZOOM, memory.zero),
         )
         return Turn(memory, taken, status)
 
 
-def _spacing(view: View) -> Array:
-    return view.precision.eps ** (1 / 3) / 20 * divide(view.units, view.space.stretch)
+def _spacing(view: View, zero: ArrayLike) -> Array:
+    return view.precision.eps ** (1 / 3) / 20 * divide(view.units(zero), view.space.stretch)
+
+
+def _is_coarse(memory: Polishing, view: View, value: Array) -> Array:
+    """Whether probes are too far apart for some small entry, and closer ones could tell more."""
+    spacing = _spacing(view, memory.zero)
+    is_wide = (spacing > 10 * _spacing(view, 0)) & (spacing > NOTHING * view.space.scale)
+    return is_wide.any() & (memory.highest - value > _ZOOM**2 * view.precision.eps * jnp.abs(value))
 
 
 def _vertex(sizes: Array, values: Array, best: Array) -> Array:

@@ -1,7 +1,7 @@
 """A search from start to finish: its budget, its best point and its verdict."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ from jaxopt_rbo.linalg.branching import select, switch
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.solution import History, Report, SearchCounts, Solution
-from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
+from jaxopt_rbo.loop.statement import Statement, run_statement, with_constants
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     manifold: PyTree
     scales: Leaves | None
     bounds: Bounds | None
+    log_scale: Leaves | None
     strategy: Strategy
     budget: Array
     target: Array | None
@@ -56,7 +57,9 @@ class Rules(eqx.Module):
 
     @classmethod
     def of(cls, request: Request) -> Rules:
-        space = Space.of(request.x0, request.manifold, request.scales, request.bounds)
+        space = Space.of(
+            request.x0, request.manifold, request.scales, request.bounds, request.log_scale
+        )
         return cls(request, space, seed_from(request.key))
 
     @property
@@ -92,21 +95,21 @@ class Rules(eqx.Module):
         """The run after the values of its pending batch."""
         report, values = run.report, ranked_last(values)
         index, replaces = self.request.strategy.preferred(values, ranked_last(report.value))
-        best, best_centre, value, aux = select(
-            replaces,
-            jax.tree.map(lambda rows: rows[index], (*points, values, aux)),
-            (run.best, run.best_centre, report.value, report.aux),
-        )
-        counts = report.counts.after(values)
-        report = report._replace(steps=report.steps + 1, value=value, aux=aux, counts=counts)
-        view = self._view(run.centre, report)
+        batch, kept = (*points, values, aux), (run.best, run.best_centre, report.value, report.aux)
+        kept = select(replaces, jax.tree.map(lambda rows: rows[index], batch), kept)
+        report = report._replace(steps=report.steps + 1, counts=report.counts.after(values))
+        view = self._view(run.centre, report._replace(value=kept[2]))
         turn = self.request.strategy.tell(run.memory, view, run.offsets, values)
+        if turn.result is not None:
+            first = jax.tree.map(lambda rows: rows[0], (*points, turn.result[None], aux))
+            kept = select(jnp.isnan(turn.result), kept, first)
+        best, best_centre, value, aux = kept
         anchor = run.centre
         if turn.anchor is not None:
             choices = [lambda p=p: p for p in (anchor.point, self.start, best_centre)]
             anchor = self.space.layout.chart(switch(turn.anchor, choices))
         centre = self.space.layout.chart(self.space.moved(anchor, turn.move))
-        report = report._replace(status=turn.status)
+        report = report._replace(status=turn.status, value=value, aux=aux)
         return self._next(Run(report, centre, best, best_centre, run.offsets, turn.memory))
 
     def _next(self, run: Run) -> Run:
@@ -133,13 +136,12 @@ class Rules(eqx.Module):
 
 
 def run_search(
-    goal: Goal, args: tuple[Any, ...], request: Request, history_steps: int | None, progress: bool
+    statement: Statement, request: Request, history_steps: int | None, progress: bool
 ) -> Solution:
-    start = Start(request.x0, request.manifold, "x0")
     strategy = dataclasses.replace(request.strategy, manifold=None)
     settings = request._replace(x0=None, manifold=None, strategy=strategy), history_steps, progress
-    solution = run_program(_search, [goal], [start], args, *settings)
-    return solution.replace(x=with_constants(solution.x, start.point))
+    solution = run_statement(_search, statement, *settings)
+    return solution.replace(x=with_constants(solution.x, request.x0))
 
 
 def _search(

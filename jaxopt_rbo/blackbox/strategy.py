@@ -27,6 +27,8 @@ from jaxopt_rbo.manifolds.packing import Leaves
 
 CENTRE, START, BEST = range(3)
 """The points that a strategy can move from."""
+NOTHING = 2.0**-52
+"""An entry below this share of its scale counts as zero, or no search could end at zero."""
 ENDLESS = 2**30
 """The batches left in a user's own loop."""
 
@@ -58,14 +60,13 @@ class View(NamedTuple):
         space = dataclasses.replace(self.space, scale=width * self.space.scale)
         return self._replace(space=space, left=left)
 
-    @property
-    def units(self) -> Array:
-        """What each entry of a step is small beside. A wide first scale must not make it coarse."""
-        return jnp.abs(self.centre.extent()) + jnp.minimum(self.space.scale * self.space.stretch, 1)
+    def units(self, zero: ArrayLike = 1) -> Array:
+        """What each entry of a step is small beside: the centre's, plus this share of its scale."""
+        return self.space.magnitudes(self.centre) + zero * self.space.scale * self.space.stretch
 
-    def reach(self, offsets: Array) -> Array:
+    def reach(self, offsets: Array, zero: ArrayLike = 1) -> Array:
         """The largest entry of these offsets, in `units`."""
-        units = self.units
+        units = self.units(zero)
         steps = jax.vmap(self.space.step, (None, 0))(self.centre, offsets)
         return jnp.max(jnp.abs(steps) / jnp.where(units > 0, units, 1)[None])
 
@@ -94,6 +95,8 @@ class Turn(NamedTuple):
     status: Array
     anchor: ArrayLike | None = None
     """By default the centre."""
+    result: Array | None = None
+    """Unless NaN: the batch's first point becomes the best, with this value, whatever was seen."""
 
 
 class Strategy(SelfEvaluating):
@@ -133,7 +136,7 @@ class Strategy(SelfEvaluating):
         return None
 
     def _view(self, params: PyTree, best: Array | None = None) -> View:
-        space = Space.of(params, self.manifold, as_scales(self.scale, params), None)
+        space = Space.of(params, self.manifold, as_scales(self.scale, params))
         best = jnp.full_like(space.scale, jnp.inf) if best is None else best
         return View(space, space.layout.chart(space.layout.pack(params)), best, jnp.int32(ENDLESS))
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.blackbox.strategy import View, spread_of
+from jaxopt_rbo.blackbox.strategy import NOTHING, View, spread_of
 from jaxopt_rbo.loop.status import Status, first_status
 
 _TIES, _BLIND = 8, 40
@@ -27,7 +27,8 @@ class Watch(NamedTuple):
 
     def after(self, view: View, offsets: Array, values: Array) -> tuple[Watch, Array]:
         """The watch after a batch, and its verdict."""
-        precision, finite, reach = view.precision, values < jnp.inf, view.reach(offsets)
+        precision, finite = view.precision, values < jnp.inf
+        reach = view.reach(offsets, NOTHING / precision.last_digits)
         least, spread = values.min(), spread_of(values)
         typical = jnp.sum(jnp.where(finite, values, 0)) / finite.sum(dtype=values.dtype)
         improved = typical < self.record
@@ -46,7 +47,9 @@ class Watch(NamedTuple):
         level &= (
             least - view.best <= precision.step * jnp.abs(least) + precision.eps * new.first_spread
         )
-        small = reach <= jnp.where(tied | idle, 3 * precision.step, precision.eps**0.8)
+        # While values still improve, only an entry's own digits say that it has been found.
+        is_spent = (tied | idle) & (view.reach(offsets) <= 3 * precision.step)
+        small = is_spent | (reach <= precision.last_digits)
         status = first_status(
             (tied & ~finite.any(), Status.NON_FINITE),
             (

@@ -13,7 +13,7 @@ from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm
 from jaxopt_rbo.loop.status import Status, first_status
 
 _SETTLING = 0.25
-"""The share of a stage that its mean leaves out."""
+"""The share of a stage that its mean leaves out, since the centre is still on its way."""
 
 
 class Averaging(NamedTuple):
@@ -44,8 +44,7 @@ class AveragedStage(Strategy):
         return Averaging(view.space.scale, view.left.astype(view.dtype), zero, lag, fit)
 
     def ask(self, memory: Averaging, view: View, seed: Array) -> tuple[Array, Averaging]:
-        t = 1.25 * memory.width * 0.7 ** (memory.steps / memory.length)
-        offsets = t * draw(seed, self.count // 2, view.centre)
+        offsets = memory.width * draw(seed, self.count // 2, view.centre)
         return jnp.concatenate([offsets, -offsets]), memory
 
     def tell(self, memory: Averaging, view: View, offsets: Array, values: Array) -> Turn:
@@ -57,13 +56,13 @@ class AveragedStage(Strategy):
         plus, minus = jnp.split(values, 2)
         pairs, done = len(plus), (steps + 1) / length
         slopes = divide(plus - minus, norm(plus - minus)) * pairs**0.5
-        # Early steps cross the space. Later ones need only forget their start within the stage.
-        travel = (6.5 if view.space.boxes is None else 11) * view.size**0.22
-        rate = travel / (pairs * length * (0.05 + done))
+        # Steps fall as 1 / time. Each time that grows e-fold, they can cover twice the distance at
+        # which the solution is expected, which is a width in every entry.
+        rate = 2 * view.size**0.5 / (pairs * (steps + 1))
         step = -jnp.minimum(rate, 0.5 / pairs) * matmul(slopes, offsets[:pairs])
         if view.space.boxes is not None:
             # Near a bound both points of a pair land on one side, and say little.
-            step = jnp.where(steps == 0, view.space.clearing(view.centre, 1.5 * width), step)
+            step = jnp.where(steps == 0, view.space.clearing(view.centre, width), step)
         weight = jnp.where(done < _SETTLING, 1, 1 / ((done - _SETTLING) * length + 1))
         lag = (1 - weight) * (lag - step)
         status = first_status((done >= 1, Status.BUDGET_SPENT), otherwise=Status.RUNNING)
@@ -83,5 +82,5 @@ def _as_if_unbounded(view: View, offsets: Array, values: Array, fit: Array) -> t
     turned = jax.vmap(view.space.bounded, (None, 0))(view.centre, offsets)
     squares = jnp.sum((turned / view.space.scale) ** 2, 1)
     spread, rise = ((a - a.mean()).reshape(2, -1).sum(0) for a in (squares, values))
-    fit = 0.98 * fit + jnp.stack([dot(spread, rise), dot(spread, spread)])
+    fit += jnp.stack([dot(spread, rise), dot(spread, spread)])
     return values - jnp.maximum(divide(fit[0], fit[1]), 0) * squares, fit

@@ -33,8 +33,12 @@ def as_args(args: PyTree) -> tuple[Any, ...]:
     def is_leaf(node: Any) -> bool:
         return isinstance(node, eqx.Module) or is_number_list(node)
 
-    items = args if type(args) in (tuple, list) else (args,)
-    return tuple(jax.tree.map(convert, item, is_leaf=is_leaf) for item in items)
+    return tuple(jax.tree.map(convert, item, is_leaf=is_leaf) for item in as_tuple(args))
+
+
+def as_tuple(args: PyTree) -> tuple[Any, ...]:
+    """The extra arguments, unconverted. One may come without a tuple around it."""
+    return tuple(args) if type(args) in (tuple, list) else (args,)
 
 
 def as_data(leaf: Any, name: str) -> Any:

@@ -1,13 +1,18 @@
 """What every search promises, whatever its solver."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
+from sklearn.svm import SVC
 
 import jaxopt_rbo as rbo
+from experiments import tuning_tasks
 
 SOLVERS = pytest.mark.parametrize("solver", [None, rbo.structured_nes()], ids=["default", "nes"])
 
@@ -37,7 +42,7 @@ def test_budget_bounds_and_the_best_point_are_those_really_evaluated(solver):
 
 @SOLVERS
 def test_ask_and_tell_is_the_same_search(solver):
-    options = {"budget": 300, "solver": solver, "key": jax.random.PRNGKey(3), "scale": [1, 3]}
+    options = {"budget": 320, "solver": solver, "key": jax.random.PRNGKey(3), "scale": [1, 3]}
     search = rbo.ask_tell([0, 0], **options)
     while not search.done:
         search = search.tell([float(bowl(x)) for x in np.asarray(search.ask())])
@@ -133,6 +138,8 @@ def test_all_points_of_a_step_see_one_batch():
         ({"bounds": [(0, 1)] * 2}, "np.transpose"),
         ({"bounds": (0, 1), "manifold": rbo.Sphere()}, "cannot have bounds"),
         ({"solver": optax.adam(1.0)}, "needs only values"),
+        ({"log_scale": True}, "must start above zero"),
+        ({"log_scale": [2, 0]}, "True or False"),
         ({"key": 3}, r"jax.random.key\(3\)"),
         ({"target": np.nan}, "target must be one number"),
     ],
@@ -147,3 +154,98 @@ def test_the_wrong_call_and_a_derivative_are_refused():
         rbo.minimize(bowl, 0.0, solver=rbo.xnes())
     with pytest.raises(NotImplementedError, match="cannot be differentiated"):
         jax.grad(lambda c: rbo.search(bowl, 0.0, (c,), solver=rbo.xnes()).x)(1.0)
+
+
+@SOLVERS
+def test_a_tiny_solution_is_found_before_it_is_called_one(solver, dtype):
+    def distance(x, rotation, centre):
+        return jnp.abs(rotation @ (x - centre)).sum()
+
+    for seed, size in enumerate([1e-5] * 5 + [1e-9] * 2):
+        rng = np.random.default_rng(seed)
+        rotation, centre = np.linalg.qr(rng.normal(size=(6, 6)))[0], size * rng.normal(size=6)
+        args = rotation.astype(dtype), centre.astype(dtype)
+        sol = rbo.search(distance, np.zeros(6, dtype), args, solver=solver, budget=12_000)
+        assert_allclose(sol.x, centre, atol=1e-3 * size)
+
+
+@pytest.mark.parametrize("budget", [150, None])
+def test_huge_bounds_act_as_none(budget, dtype):
+    def distance(x):
+        return jnp.linalg.norm(x - 3)
+
+    sol = rbo.search(distance, np.ones(3, dtype), bounds=(-1e20, 1e20), budget=budget)
+    assert_allclose(sol.x, 3, atol=0.02 if budget else 1e-4)
+
+
+@pytest.mark.parametrize("budget", [100, 3000])
+def test_entries_on_a_log_scale_stay_within_their_bounds(budget):
+    seen = []
+
+    def loss(x):
+        seen.append(float(x["rate"]))
+        return math.log(x["rate"] / 3e-7) ** 2 + (x["mix"] + 0.5) ** 2 + 1 / x["cost"] ** 0.2
+
+    low, high = {"rate": 1e-9, "mix": -1, "cost": 0.1}, {"rate": 0.1, "mix": 1, "cost": 700}
+    logs = {"rate": True, "mix": False, "cost": True}
+    sol = rbo.search(loss, high, bounds=(low, high), log_scale=logs, budget=budget)
+    assert 1e-9 <= min(seen) < max(seen) <= 0.1
+    assert_allclose([sol.x[name] for name in low], [3e-7, -0.5, 700], rtol=0.02)
+    assert sol.x["cost"] <= 700
+
+
+@pytest.mark.parametrize(("budget", "worst"), [(200, 0.3), (5000, 0.02)])
+def test_noise_does_not_pick_the_result(budget, worst):
+    rng, gaps, reported = np.random.default_rng(0), [], []
+    for seed in range(5):
+        search = rbo.ask_tell(np.zeros(4), bounds=(-1, 4), budget=budget, key=jax.random.key(seed))
+        while not search.done:
+            search = search.tell([bowl(x) + rng.normal(0, 0.5) for x in np.asarray(search.ask())])
+        assert not search.solution.converged
+        gaps.append(bowl(search.solution.x))
+        reported.append(search.solution.value)
+    assert np.median(gaps) < worst
+    # The luckiest value is below -0.8.
+    assert np.median(reported) > -0.5
+
+
+def test_twenty_evaluations_tune_an_svc():
+    task, errors = tuning_tasks.TASKS["SVC"], []
+    for seed in range(5):
+        bounds, key = np.log([[1e-3, 1e-6], [1e3, 10]]), jax.random.key(seed)
+        search = rbo.ask_tell(np.zeros(2), bounds=bounds, budget=20, key=key)
+        while not search.done:
+            search = search.tell([task.loss(x, 0) for x in np.exp(search.ask())])
+        errors.append(search.solution.value)
+    assert task.loss(np.ones(2), 0) > 0.6
+    assert max(errors) < 0.04
+
+
+def test_a_scikit_learn_function_runs_with_its_own_args_aux_and_history():
+    def loss(x, features, labels):
+        model = SVC(C=x["C"], gamma=x["gamma"], kernel=x["kernel"]).fit(features[::2], labels[::2])
+        return 1 - model.score(features[1::2], labels[1::2]), model
+
+    features, labels = load_iris(return_X_y=True)
+    args, start = (features, labels.astype(str)), {"C": 1, "gamma": 1e3, "kernel": "rbf"}
+    options = {"log_scale": True, "has_aux": True, "history": True, "progress": True}
+    sol = rbo.search(loss, start, args, bounds=(1e-3, 1e3), budget=15, **options)
+    assert sol.value < 0.06
+    assert (sol.aux.C, sol.aux.gamma) == (sol.x["C"], sol.x["gamma"])
+    assert sol.counts.evaluations == len(sol.history.value) == 15
+    assert sol.history.value[0] > 0.5
+    assert sol.history.value[-1] == sol.value
+
+
+def test_a_function_that_catches_its_own_errors_is_not_taken_for_a_constant():
+    def simulate(x):
+        try:
+            return math.hypot(*(x - 1))
+        except Exception:
+            return math.nan
+
+    assert rbo.search(simulate, np.zeros(2), budget=60).value < 0.05
+    with pytest.raises(ZeroDivisionError):
+        rbo.search(lambda x: float(x) / 0, 1.0)
+    with pytest.raises(jax.errors.ConcretizationTypeError, match="ask_tell"):
+        jax.jit(lambda x0: rbo.search(float, x0).x)(1.0)
