@@ -2,7 +2,7 @@
 
 Differences solve smooth problems soonest, an evolution strategy kinked, noisy or mildly rugged
 ones, and homotopy a bowl under ripples. Nothing tells them apart beforehand, so each gets a phase
-of the run. A phase ends early once it is settling on a point worse than the best.
+of the run. A phase ends early once it is settling on a worse point, or a known one.
 """
 
 import functools
@@ -21,13 +21,15 @@ from jaxopt_rbo.blackbox.strategy import BEST, CENTRE, START, Strategy, Turn, Vi
 from jaxopt_rbo.homotopy.averaging import AveragedStage
 from jaxopt_rbo.linalg.branching import select, switch, when
 from jaxopt_rbo.linalg.draws import normal
-from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.status import Status, first_status, is_any
 from jaxopt_rbo.natural.evolution import StructuredNES, usual_population
 
 _POLISH, _EVOLVE, _LARGE, _SMOOTH = range(4)
 """LARGE is an evolution strategy with a large population. Its first batch tests for noise."""
 _HOPELESS = 300
 """A phase is given up when it is this many of its own strides above the best value."""
+_NARROW = 0.02
+"""The share of the scale that counts as one neighbourhood."""
 _EQUAL, _BRIEF = 1 / 3, 1 / 20
 """Shares of the budget: that of each of the three methods, and that of a second try."""
 
@@ -46,20 +48,23 @@ _OPENING = [
     _Phase(_LARGE, START, 0, 1, 0),
     _Phase(_POLISH, START, 0, 1, _EQUAL),
     _Phase(_SMOOTH, START, 0, 1, _EQUAL),
-    _Phase(_POLISH, CENTRE, 0, 0.01, _BRIEF),
-    _Phase(_LARGE, CENTRE, 0, 1, 1),
+    _Phase(_POLISH, CENTRE, 0, _NARROW, _BRIEF),
+    _Phase(_LARGE, START, 0, 1, 1),
 ]
 _CYCLE = [
     *[_Phase(_POLISH, BEST, 1.5, 1, _BRIEF)] * 6,
     _Phase(_LARGE, BEST, 1, 1, 1),
     _Phase(_SMOOTH, BEST, 0, 1, _EQUAL),
-    _Phase(_POLISH, CENTRE, 0, 0.01, _BRIEF),
+    _Phase(_POLISH, CENTRE, 0, _NARROW, _BRIEF),
 ]
 # A polish that ends unfinished at the record may be deep in the right basin, or caught in a ripple.
 # A brief wide search tells which. It goes on if it takes the record; else the polish is finished.
-_CHALLENGE, _FINISH = _Phase(_LARGE, BEST, 0, 1, _BRIEF), _Phase(_EVOLVE, BEST, 0, 0.02, 1)
-_PHASES = [*_OPENING, *_CYCLE, _CHALLENGE, _FINISH]
-_CHALLENGING, _FINISHING = len(_PHASES) - 2, len(_PHASES) - 1
+_CHALLENGE, _FINISH = _Phase(_LARGE, BEST, 0, 1, _BRIEF), _Phase(_EVOLVE, BEST, 0, _NARROW, 1)
+# In raw units an evolution strategy can collapse for one stiff entry's sake. So its verdict waits
+# for one round of the polish's probes, which suit each entry's own size.
+_CONFIRMATION = _Phase(_POLISH, BEST, 0, 1, 0)
+_PHASES = [*_OPENING, *_CYCLE, _CHALLENGE, _FINISH, _CONFIRMATION]
+_CHALLENGING, _FINISHING, _CONFIRMING = range(len(_PHASES) - 3, len(_PHASES))
 
 
 class _Standing(NamedTuple):
@@ -71,6 +76,12 @@ class _Standing(NamedTuple):
 
     def is_beaten_by(self, value: Array, view: View) -> Array:
         return value + view.precision.step * jnp.abs(value) < self.value
+
+    def is_revisited(self, least: Array, view: View) -> Array:
+        """Whether the search is closing in on this minimum again, which would teach nothing."""
+        gaps = jnp.abs(view.centre.flatten(view.centre.point) - self.point)
+        is_near = jnp.all(gaps <= _NARROW * view.space.scale * view.space.stretch)
+        return is_near & (self.status == Status.CONVERGED) & ~self.is_beaten_by(least, view)
 
     def after(self, least: Array, outcome: Array, view: View) -> _Standing:
         """A verdict holds until a clearly lower value turns up at another point."""
@@ -111,7 +122,7 @@ class Portfolio(Strategy):
         count = self.population(size)
         # Three points for each unknown leave a few hundred generations of the default budget.
         batches = min(max(3 * size // count, 3), 6)
-        large = StructuredNES(None, batches * count, eagerness=1)
+        large = StructuredNES(None, batches * count, eagerness=1.5)
         return (
             Polish(count),
             StructuredNES(None, count),
@@ -159,6 +170,8 @@ class Portfolio(Strategy):
         memory = memory._replace(members=members, least=least)
         stride = jnp.where(memory.kind == _POLISH, members[_POLISH].gain, jnp.ptp(values))
         beaten = (memory.kind != _SMOOTH) & (stride > 0) & (_HOPELESS * stride < least - view.best)
+        is_open = (memory.kind != _SMOOTH) & (memory.phase < _CHALLENGING)
+        beaten |= is_open & memory.standing.is_revisited(least, view)
         has_won = (memory.phase == _CHALLENGING) & memory.standing.is_beaten_by(least, view)
         ended = (status != Status.RUNNING) | beaten | ((view.left <= memory.until) & ~has_won)
         # No other member can stand noise.
@@ -170,21 +183,30 @@ class Portfolio(Strategy):
         return when(ended, lambda turn: self._next_phase(turn, view, outcome), turn)
 
     def _next_phase(self, turn: Turn, view: View, outcome: Array) -> Turn:
-        memory = turn.memory
-        holds_record = memory.least <= view.best
-        is_unfinished = (outcome == Status.BUDGET_SPENT) | (outcome == Status.STALLED)
-        cut_short = (memory.kind == _POLISH) & is_unfinished & holds_record
-        has_lost = (memory.phase == _CHALLENGING) & ~memory.standing.is_beaten_by(
-            memory.least, view
+        memory, standing = turn.memory, turn.memory.standing
+        claims = (memory.kind != _POLISH) & (outcome == Status.CONVERGED)
+        is_lower = memory.least + view.precision.noise(memory.least) < standing.value
+        outcome = first_status(
+            (claims, Status.BUDGET_SPENT),
+            (memory.phase != _CONFIRMING, outcome),
+            (is_lower, Status.STALLED),
+            otherwise=Status.CONVERGED,
         )
-        place = jnp.where(memory.place + 1 < _CHALLENGING, memory.place + 1, len(_OPENING))
-        number = jnp.where(cut_short, _CHALLENGING, jnp.where(has_lost, _FINISHING, place))
+        is_unfinished = is_any(outcome, Status.BUDGET_SPENT, Status.STALLED)
+        cut_short = (memory.kind == _POLISH) & is_unfinished & (memory.least <= view.best)
+        has_lost = (memory.phase == _CHALLENGING) & ~standing.is_beaten_by(memory.least, view)
+        number = jnp.select(
+            [claims, cut_short, has_lost, memory.place + 1 < _CHALLENGING],
+            [*map(jnp.int32, (_CONFIRMING, _CHALLENGING, _FINISHING)), memory.place + 1],
+            jnp.int32(len(_OPENING)),
+        )
         row = jnp.asarray(np.array(_PHASES), view.dtype)[number]
         phase = _Phase(*row[:2].astype(jnp.int32), *row[2:])
         allowance = _allowance(phase.share, memory.whole)
         # A polish must be able to finish what homotopy has begun.
         spared = jnp.minimum(allowance, _allowance(0.85, view.left))
         allowance = jnp.where(phase.kind == _SMOOTH, spared, allowance)
+        allowance = jnp.where(claims, -(-2 * view.size // self.population(view.size)), allowance)
         fresh = view.narrowed(phase.width, allowance)._replace(best=memory.first_value)
         jump = (
             phase.perturbation * view.space.scale * normal(~memory.seed, (view.size,), view.dtype)
@@ -196,7 +218,7 @@ class Portfolio(Strategy):
             kind=phase.kind,
             until=view.left - allowance,
             least=jnp.full_like(memory.least, jnp.inf),
-            standing=memory.standing.after(memory.least, outcome, view),
+            standing=standing.after(memory.least, outcome, view),
         )
         move = jnp.where(phase.anchor == CENTRE, turn.move, 0) + jump
         return Turn(memory, move, turn.status, phase.anchor, turn.result)

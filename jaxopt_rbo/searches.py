@@ -163,8 +163,6 @@ def _request(
             "rbo.structured_nes(). For one that takes gradients, use rbo.minimize."
         )
     size = sum(leaf.size for leaf in variables_of(x0))
-    if not size:
-        raise ValueError(f"x0 holds no numbers to optimise: got {x0!r}.")
     manifold = strategy.manifold if manifold is None else manifold
     layout = Layout.of(x0, manifold, "x0")
     log_scale = as_log_scale(log_scale, x0, layout)

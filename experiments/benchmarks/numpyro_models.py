@@ -6,6 +6,7 @@ with the defaults from ten starts in each dtype. Times and errors are for float6
 """
 
 import functools
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -71,8 +72,22 @@ def nuts_moments(posterior: Posterior) -> tuple[np.ndarray, np.ndarray]:
     return np.mean(chain.get_samples(), 0), np.std(chain.get_samples(), 0)
 
 
-def our_fit(posterior: Posterior, seed: int) -> rbo.Solution:
-    return rbo.infer(posterior.log_density, start_of(posterior, seed), key=jax.random.key(seed))
+def our_fit(posterior: Posterior, seed: int, max_steps: int | None = None) -> rbo.Solution:
+    start, key = start_of(posterior, seed), jax.random.key(seed)
+    return rbo.infer(posterior.log_density, start, key=key, max_steps=max_steps)
+
+
+def gradients_to(target: float, posterior: Posterior, seed: int) -> int:
+    """Those of the shortest run that reaches this ELBO, among lengths that grow by half."""
+    steps = 0
+    while True:
+        sol = our_fit(posterior, seed, steps)
+        is_near = sol.value > target - 3 * sol.value_error
+        if sol.status != rbo.Status.MAX_STEPS or (
+            is_near and posterior.elbo(sol.distribution) >= target
+        ):
+            return int(sol.counts.gradients)
+        steps = max(steps * 3 // 2, 6)
 
 
 def row(name: str, starts: int, peer: Peer, moments: tuple[np.ndarray, np.ndarray]) -> list[Any]:
@@ -89,6 +104,8 @@ def row(name: str, starts: int, peer: Peer, moments: tuple[np.ndarray, np.ndarra
     gains = np.array([posterior.elbo(q) for q in [s.distribution for s in fits] + widened])
     gains -= peer.elbo
     passed = (gains >= -SLACK) & np.array([sol.converged for sol in (*fits, *singles)])
+    needed = [gradients_to(peer.elbo - SLACK, posterior, seed) for seed in range(min(starts, 3))]
+    in_all = [sol.counts.gradients for sol in fits]
     (mean, spread), q = moments, fits[0].distribution
     ratios = np.sqrt(q.variance) / spread
     return [
@@ -96,7 +113,7 @@ def row(name: str, starts: int, peer: Peer, moments: tuple[np.ndarray, np.ndarra
         posterior.size,
         f"{passed.sum()}/{len(passed)}",
         f"{np.median(gains):+.2f} ({gains.min():+.2f})",
-        f"{np.median([sol.counts.gradients for sol in fits]) / STEPS:.2f}",
+        " / ".join(f"{np.median(n) / STEPS:.3f}" for n in (needed, in_all)),
         f"{peer.seconds / np.median(seconds):.1f} ({peer.first_call / first:.1f})",
         f"{np.median([sol.pareto_k for sol in fits]):.1f}",
         f"{np.sqrt(np.mean(((q.mean - mean) / spread) ** 2)):.2f}",
@@ -109,7 +126,7 @@ HEADER = [
     "unknowns",
     "converged and on target",
     "ELBO above the guide's (worst)",
-    "share of its gradients",
+    "share of its gradients: to the target / in all",
     "ratio of times (first calls)",
     "Pareto k",
     "error of the means",
@@ -123,5 +140,6 @@ def main(seeds: int) -> None:
     for name, model in MODELS.items():
         posterior = posterior_of(model)
         rows.append(row(name, 2 * seeds, guide_fit(posterior), nuts_moments(posterior)))
+        print(*rows[-1], sep="\t", file=sys.stderr)
         jax.clear_caches()
     report.print_table("Twelve NumPyro models", HEADER, rows)

@@ -99,9 +99,13 @@ class Process(NamedTuple):
         return jnp.where(z > -4, spread * (z * norm.cdf(z) + norm.pdf(z)), z)
 
 
+def squared_distances(a: Array, b: Array) -> Array:
+    return jnp.sum((a[:, None] - b[None]) ** 2, -1)
+
+
 def _correlations(a: Array, b: Array, settings: Hyperparameters) -> Array:
     """Matérn's of order 5/2."""
-    squares = jnp.sum(((a[:, None] - b[None]) * jnp.exp(-settings.lengths)[None, None]) ** 2, -1)
+    squares = squared_distances(*(rows * jnp.exp(-settings.lengths)[None] for rows in (a, b)))
     r = jnp.sqrt(5 * squares + jnp.finfo(a.dtype).eps ** 2)
     return (1 + r + r**2 / 3) * jnp.exp(-r)
 

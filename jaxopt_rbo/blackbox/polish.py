@@ -40,8 +40,8 @@ class Polishing(NamedTuple):
     """Tiny steps in a row that did not lower the gradient, as at a kink or among fine ripples."""
     zero: Array
     """The share of the scale that spaces the probes of an entry near zero."""
-    highest: Array
-    """The greatest value among the last gradient's probes."""
+    extremes: Array
+    """The least and the greatest value among the last gradient's probes."""
 
 
 class Polish(Strategy):
@@ -75,7 +75,7 @@ class Polish(Strategy):
             jnp.int32(0),
             # Only a first guess: a wide scale must not make the differences coarse.
             jnp.minimum(1 / view.space.scale, 1),
-            zero,
+            jnp.zeros(2, dtype),
         )
 
     def ask(self, memory: Polishing, view: View, seed: Array) -> tuple[Array, Polishing]:
@@ -99,9 +99,10 @@ class Polish(Strategy):
         plus, minus = jnp.split(values, 2)
         slopes = divide(plus - minus, 2 * offsets[: len(plus)].sum(1))
         slopes = jnp.where(jnp.isfinite(slopes), slopes, 0)
-        highest = jnp.maximum(values.max(), jnp.where(memory.cursor > 0, memory.highest, -jnp.inf))
+        seen = jnp.concatenate([values, jnp.where(memory.cursor > 0, memory.extremes, values[0])])
+        extremes = jnp.stack([seen.min(), seen.max()])
         slopes = jax.lax.dynamic_update_slice(memory.slopes, slopes, [memory.cursor])
-        memory = memory._replace(slopes=slopes, cursor=memory.cursor + len(plus), highest=highest)
+        memory = memory._replace(slopes=slopes, cursor=memory.cursor + len(plus), extremes=extremes)
 
         def turn(memory: Polishing) -> Polishing:
             gradient = memory.slopes[: view.size]
@@ -141,7 +142,9 @@ class Polish(Strategy):
         flat = -dot(memory.gradient, memory.step) <= precision.noise(values[0])
         ended = (failures >= _FAILURES) | (reach <= precision.eps**0.8) | (~moved & flat)
         near = (failures > 1) | (reach <= 3 * precision.step)
-        found = ended & fallen & near & (memory.pairs.pushed > 0)
+        # In raw units one stiff entry can stop the line search while others still lead down.
+        is_lowest = values[best] <= memory.extremes[0] + precision.noise(values[best])
+        found = ended & fallen & near & is_lowest & (memory.pairs.pushed > 0)
         zooms = found & _is_coarse(memory, view, values[0])
         status = first_status(
             (norm(memory.step) > view.space.scale / precision.eps**2, Status.DIVERGED),
@@ -173,7 +176,9 @@ def _is_coarse(memory: Polishing, view: View, value: Array) -> Array:
     """Whether probes are too far apart for some small entry, and closer ones could tell more."""
     spacing = _spacing(view, memory.zero)
     is_wide = (spacing > 10 * _spacing(view, 0)) & (spacing > NOTHING * view.space.scale)
-    return is_wide.any() & (memory.highest - value > _ZOOM**2 * view.precision.eps * jnp.abs(value))
+    return is_wide.any() & (
+        memory.extremes[1] - value > _ZOOM**2 * view.precision.eps * jnp.abs(value)
+    )
 
 
 def _vertex(sizes: Array, values: Array, best: Array) -> Array:

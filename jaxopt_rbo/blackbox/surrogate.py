@@ -11,7 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxopt_rbo._jaxprs.lanes import Together
-from jaxopt_rbo.blackbox.gaussian_process import USUAL_NOISE, Hyperparameters, Process
+from jaxopt_rbo.blackbox.gaussian_process import (
+    USUAL_NOISE,
+    Hyperparameters,
+    Process,
+    squared_distances,
+)
 from jaxopt_rbo.blackbox.strategy import Strategy, Turn, View
 from jaxopt_rbo.linalg.branching import cond, fori_loop
 from jaxopt_rbo.linalg.dense import divide
@@ -21,7 +26,7 @@ from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout
 
 MAX_BUDGET, MAX_SIZE = 300, 100
-_MODELLED = 64
+_MODELLED, _MAX_DESIGN = 64, 32
 _CANDIDATES, _REFINEMENTS = 128, 3
 
 
@@ -56,29 +61,17 @@ class Surrogate(Strategy):
         return _Memory(points, values, jnp.int32(1), settings, jnp.int32(0), jnp.bool_(False))
 
     def ask(self, memory: _Memory, view: View, seed: Array) -> tuple[Array, _Memory]:
-        count, budget = memory.told, memory.told + view.left
-        covering = jnp.clip(jnp.maximum(2 * view.size, budget // 8), 4, budget // 2).clip(
-            max=_MODELLED // 2
-        )
+        told, budget = memory.told, memory.told + view.left
+        wanted = jnp.clip(budget // 8, max(2 * view.size, 4), _MAX_DESIGN)
+        design = jnp.clip(budget // 2, 1, wanted)
         # A model needs values that differ.
-        is_blind = jnp.all((memory.values == memory.values[0]) | (_indices(memory) >= count))
-        low, high = view.space.region(view.centre)
-
-        def cover(memory: _Memory) -> _Memory:
-            is_first = (count - 1) % jnp.maximum(covering, 1) == 0
-            design = low[None] + (high - low)[None] * _latin_hypercube(seed, covering, view)
-            ahead = jnp.roll(jnp.pad(design, [(0, MAX_BUDGET + 1 - len(design)), (0, 0)]), count, 0)
-            points = jnp.where(
-                (is_first & (_indices(memory) >= count))[:, None], ahead, memory.points
-            )
-            return memory._replace(
-                points=points, favourite=jnp.argmin(memory.values).astype(jnp.int32)
-            )
-
+        is_blind = jnp.all((memory.values == memory.values[0]) | ~_is_told(memory))
         memory = cond(
-            (count <= covering) | is_blind, cover, lambda m: _modelled(m, view, seed), memory
+            (told <= design) | is_blind,
+            lambda: _covering(memory, view, seed, design),
+            lambda: _modelled(memory, view, seed),
         )
-        return view.space.scale * memory.points[count][None], memory
+        return view.space.scale * memory.points[told][None], memory
 
     def tell(self, memory: _Memory, view: View, offsets: Array, values: Array) -> Turn:
         # A value that does not repeat was partly luck, so the model's choice is the result.
@@ -91,58 +84,80 @@ class Surrogate(Strategy):
         return Turn(memory, jnp.zeros_like(offsets[0]), jnp.int32(Status.RUNNING), result=result)
 
 
-def _indices(memory: _Memory) -> Array:
-    return jnp.arange(len(memory.values), dtype=jnp.int32)
+def _is_told(memory: _Memory) -> Array:
+    return jnp.arange(len(memory.values), dtype=jnp.int32) < memory.told
 
 
-def _latin_hypercube(seed: Array, count: Array, view: View) -> Array:
-    """Its first `count` rows have one point in each of as many slices of every coordinate."""
-    keys, within = uniform(seed, (2, _MODELLED // 2, view.size), view.dtype)
-    counts = jnp.arange(len(keys), dtype=jnp.int32)[None, :, None] < count
+def _covering(memory: _Memory, view: View, seed: Array, count: Array) -> _Memory:
+    """The memory with a Latin hypercube of this many points ahead, unless one is under way."""
+    keys, within = uniform(seed, (2, _MAX_DESIGN, view.size), view.dtype)
+    counts = jnp.arange(_MAX_DESIGN, dtype=jnp.int32)[None, :, None] < count
     ranks = jnp.sum((keys[None] < keys[:, None]) & counts, 1, view.dtype)
-    return (ranks + within) / jnp.maximum(count, 1).astype(view.dtype)
+    design = _in_region(view, (ranks + within) / count.astype(view.dtype))
+    ahead = jnp.roll(jnp.zeros_like(memory.points).at[:_MAX_DESIGN].set(design), memory.told, 0)
+    is_new = ((memory.told - 1) % count == 0) & ~_is_told(memory)
+    points = jnp.where(is_new[:, None], ahead, memory.points)
+    return memory._replace(points=points, favourite=jnp.argmin(memory.values).astype(jnp.int32))
+
+
+def _in_region(view: View, shares: Array) -> Array:
+    low, high = view.space.region(view.centre)
+    return low[None] + (high - low)[None] * shares
 
 
 def _modelled(memory: _Memory, view: View, seed: Array) -> _Memory:
     """The memory with the next point, that of the greatest expected improvement."""
-    count, dtype = memory.told, view.dtype
-    centre = memory.points[memory.favourite]
-    centre = jnp.where(memory.values[count - 1] <= view.best, memory.points[count - 1], centre)
-    distances = jnp.sum((memory.points - centre[None]) ** 2, 1)
-    _, nearest = jax.lax.top_k(jnp.where(_indices(memory) < count, -distances, -jnp.inf), _MODELLED)
-    used = jnp.arange(_MODELLED, dtype=jnp.int32) < jnp.minimum(count, _neighbours(memory, view))
-    near = jnp.where(used[:, None], memory.points[nearest] - centre[None], 0)
-    spreads = jnp.std(near, 0, where=used[:, None])
-    values = _warped(memory.values[nearest], used)
-    process = Process.fitted(divide(near, spreads[None]), values, used, memory.settings)
-    means = jnp.where(used, process.predict(process.points)[0], jnp.inf)
-    best, low_high = jnp.argmin(means), view.space.limits(view.centre)
-    steps = spreads * jnp.minimum(jnp.exp(process.settings.lengths), 2)
+    told, dtype, shape = memory.told, view.dtype, (_CANDIDATES, view.size)
+    centre = memory.points[
+        jnp.where(memory.values[told - 1] <= view.best, told - 1, memory.favourite)
+    ]
+    distances = jnp.where(
+        _is_told(memory), jnp.sum((memory.points - centre[None]) ** 2, 1), jnp.inf
+    )
+    _, nearest = jax.lax.top_k(-distances, _MODELLED)
+    points, values = memory.points[nearest], memory.values[nearest]
+    used = jnp.arange(_MODELLED, dtype=jnp.int32) < jnp.minimum(told, _neighbours(memory, view))
+    spreads, finite = (
+        jnp.std(points - centre[None], 0, where=used[:, None]),
+        used & (values < jnp.inf),
+    )
+
+    def local(points: Array) -> Array:
+        return divide(points - centre[None], spreads[None])
+
+    known = jnp.where(used[:, None], local(points), 0)
+    process = Process.fitted(known, _warped(values, finite), finite, memory.settings)
+    means = jnp.where(finite, process.predict(known)[0], jnp.inf)
+    favourite, (low, high) = nearest[jnp.argmin(means)], view.space.limits(view.centre)
+    # Steps of many lengths; every other one moves about three coordinates only.
+    reach = spreads * jnp.minimum(jnp.exp(process.settings.lengths), 2)
+    lengths = jnp.geomspace(0.01, 1.5, _CANDIDATES, dtype=dtype)[:, None] * reach[None]
+    moving = jnp.resize(jnp.array([1, min(3 / view.size, 0.5)], dtype), (_CANDIDATES, 1))
 
     def refine(k: Array, leader: Array) -> Array:
-        """The best of this point and of steps from it, some of them in a few coordinates only."""
-        shape, own = (_CANDIDATES, view.size), seed_at(seed, k)
-        lengths = jnp.geomspace(0.01, 1.5, _CANDIDATES, dtype=dtype)[:, None]
-        moving = (
-            uniform(~own, shape, dtype)
-            < jnp.tile(jnp.array([1, min(3 / view.size, 0.5)], dtype), _CANDIDATES // 2)[:, None]
+        own = seed_at(seed, k)
+        shares = uniform(~own, shape, dtype)
+        trials = leader[None] + jnp.where(shares < moving, lengths * normal(own, shape, dtype), 0)
+        # While the model holds every point, it can also judge those far from the best.
+        roams = (k == 0) & (told <= _MODELLED) & (jnp.arange(_CANDIDATES) % 3 == 0)
+        trials = jnp.where(roams[:, None], _in_region(view, shares), trials)
+        trials = jnp.clip(trials, low[None], high[None]).at[0].set(leader)
+        gains, squares = (
+            process.improvement(local(trials), means.min()),
+            squared_distances(local(trials), known),
         )
-        trials = leader[None] + jnp.where(
-            moving, lengths * steps[None] * normal(own, shape, dtype), 0
-        )
-        trials = jnp.clip(trials, low_high[0][None], low_high[1][None]).at[0].set(leader)
-        gains = process.improvement(divide(trials - centre[None], spreads[None]), means[best])
-        is_known = jnp.all(trials[:, None] == memory.points[nearest][None], -1).any(1)
-        return trials[jnp.argmax(jnp.where(is_known | jnp.isnan(gains), -jnp.inf, gains))]
+        # A failure says nothing of the values around it, only that its neighbours may fail too.
+        votes = jax.nn.softmax(-2 * jnp.log(squares), where=used[None])
+        gains -= jnp.abs(gains) * jnp.sum(votes, 1, where=~finite[None])
+        return trials[
+            jnp.argmax(jnp.where(jnp.isnan(gains) | (squares == 0).any(1), -jnp.inf, gains))
+        ]
 
-    favourite = nearest[best]
     point = fori_loop(jnp.int32(0), jnp.int32(_REFINEMENTS), refine, memory.points[favourite])
     is_repeat = (view.left == 1) & (memory.values[favourite] > view.best)
-    point = jnp.where(is_repeat, memory.points[favourite], point)
+    points = memory.points.at[told].set(jnp.where(is_repeat, memory.points[favourite], point))
     settings = jax.tree.map(jnp.nan_to_num, process.settings)
-    return _Memory(
-        memory.points.at[count].set(point), memory.values, count, settings, favourite, is_repeat
-    )
+    return _Memory(points, memory.values, told, settings, favourite, is_repeat)
 
 
 def _neighbours(memory: _Memory, view: View) -> Array:
@@ -152,10 +167,8 @@ def _neighbours(memory: _Memory, view: View) -> Array:
     return jnp.where(is_late, fewest, _MODELLED)
 
 
-def _warped(values: Array, used: Array) -> Array:
+def _warped(values: Array, finite: Array) -> Array:
     """The values on a scale that is linear near the least, and logarithmic far above the median."""
-    finite = used & (values < jnp.inf)
     gaps = jnp.where(finite, values - jnp.min(values, where=finite, initial=jnp.inf), 0)
     typical = jnp.nanmedian(jnp.where(gaps > 0, gaps, jnp.nan))
-    logs = jnp.log1p(gaps / jnp.nan_to_num(typical, nan=1))
-    return jnp.where(finite, logs, jnp.maximum(logs.max(), 1))
+    return jnp.log1p(gaps / jnp.nan_to_num(typical, nan=1))

@@ -52,8 +52,8 @@ def call_objective(
         error.add_note(f"It was called as {name}({textwrap.shorten(shown, 500)}).")
         if isinstance(error, jax.errors.JAXTypeError):
             error.add_note(
-                f"Write {name} with jax.numpy. If JAX cannot trace it, use rbo.ask_tell, or "
-                "rbo.search outside jit and without batches."
+                f"Write {name} with jax.numpy, and convert pandas data by .to_numpy(). If JAX "
+                "cannot trace it, use rbo.ask_tell, or rbo.search outside jit and without batches."
             )
         raise
     is_pair = isinstance(output, tuple | list) and len(output) == 2

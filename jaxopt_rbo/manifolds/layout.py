@@ -99,7 +99,10 @@ class Layout(eqx.Module):
         variables, constants = eqx.partition(point, eqx.is_inexact_array)
         arrays, structure = jax.tree.flatten(variables)
         if not sum(leaf.size for leaf in arrays):
-            raise ValueError(f"{name} holds no numbers to optimise: got {point!r}.")
+            raise ValueError(
+                f"{name} holds no numbers to optimise, as arrays or in dicts, lists or tuples of "
+                f"them: got the {type(point).__name__} {point!r}."
+            )
         paths = paths_of(variables)
         if isinstance(manifold, Assigned):
             manifolds = manifold.manifolds

@@ -37,7 +37,10 @@ class Weights(NamedTuple):
         logs = jnp.moveaxis(self.logs, 1, 0).reshape(len(self.shares), -1)
         places = (jnp.arange(logs.shape[1], dtype=logs.dtype) + 0.5) / logs.shape[1]
         owners = jnp.sum(places[None] > jnp.cumsum(self.shares)[:-1, None], 0)
-        return pareto_k(jnp.take_along_axis(logs, owners[None], 0)[0])
+        logs = jnp.take_along_axis(logs, owners[None], 0)[0]
+        # The estimate has no scale, so it finds heavy tails among weights that hardly differ.
+        # Weights with a real tail of shape k have a relative spread of about k, or more.
+        return jnp.minimum(pareto_k(logs), 2 * jnp.std(len(logs) * jax.nn.softmax(logs)))
 
 
 def weigh(

@@ -249,3 +249,23 @@ def test_a_function_that_catches_its_own_errors_is_not_taken_for_a_constant():
         rbo.search(lambda x: float(x) / 0, 1.0)
     with pytest.raises(jax.errors.ConcretizationTypeError, match="ask_tell"):
         jax.jit(lambda x0: rbo.search(float, x0).x)(1.0)
+
+
+def test_a_curve_fit_in_raw_units_is_not_converged_while_an_entry_leads_down():
+    times = np.linspace(0, 3600, 50, dtype=np.float32)
+    levels = 5e4 * np.exp(-1e-3 * times) + 200
+
+    def squares(p):
+        return jnp.sum((p[0] * jnp.exp(-p[1] * times) + p[2] - levels) ** 2)
+
+    sol = rbo.search(squares, np.float32([1e4, 2e-3, 0]), budget=500)
+    assert not sol.converged or sol.value < 1e3
+
+
+def test_a_small_budget_works_around_failures():
+    def fn(x):
+        return jnp.where(x.sum() > 4, bowl(x, 3), jnp.nan)
+
+    for seed in range(10):
+        sol = rbo.search(fn, np.zeros(2), bounds=(-5, 5), budget=40, key=jax.random.key(seed))
+        assert sol.value < 0.05

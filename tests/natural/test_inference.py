@@ -229,3 +229,12 @@ def test_hierarchical_models_reach_numpyros_elbo_from_every_start(name, guides_e
             elbo = posterior.elbo(sol.distribution)
             assert guides_elbo - 0.5 < elbo < guides_elbo + 1
             assert abs(sol.value - elbo) < 5 * sol.value_error
+
+
+def test_a_nearly_gaussian_posterior_is_not_called_a_poor_fit():
+    def fit(key):
+        return rbo.infer(lambda r: 50 * jnp.log(r) - r / 6, 1.0, key=key)
+
+    fits = jax.vmap(fit)(jax.random.split(KEY, 8))
+    assert_allclose(fits.x, 306, atol=5)
+    assert "poor" not in fits.message
