@@ -82,7 +82,7 @@ def gradients_to(target: float, posterior: Posterior, seed: int) -> int:
     steps = 0
     while True:
         sol = our_fit(posterior, seed, steps)
-        is_near = sol.value > target - 3 * sol.value_error
+        is_near = sol.value > target - 3 * np.asarray(sol.value_error)
         if sol.status != rbo.Status.MAX_STEPS or (
             is_near and posterior.elbo(sol.distribution) >= target
         ):

@@ -35,6 +35,7 @@ _PAIRS, _MAX_RESCALINGS = 4, 16
 _PARTIAL_FITS = 5
 """A dense factor is fitted at once. Any other moves half way each time."""
 _SLIGHT = 0.03
+"""The share of the widths by which to smooth, far from the mass."""
 _NEGLIGIBLE = 0.01
 """A gain in nats that the later steps would not notice."""
 
@@ -128,9 +129,8 @@ def first_gaussian(
         rule = _NearMode(jnp.where(is_far, size, _NEGLIGIBLE).astype(x0.dtype))
         mean, gain, descent = _descended(density, old.mean, widths.offsets, colour, rule)
         descent += 2 * _PAIRS * widths.rounds
-        done = (due & ~is_far & widths.settled & ~(gain > near)) | ~(
-            widths.finite & (norm(mean) < farthest)
-        )
+        is_lost = ~(widths.finite & (norm(mean) < farthest))
+        done = is_lost | (due & ~is_far & widths.settled & ~(gain > near))
         return _Stage(
             mean,
             scales,
@@ -164,12 +164,8 @@ def _equilibrated(
         lengths = jnp.maximum(share * old.scales, finest)
         offsets = lengths[None] * signs
         values, gradients = density.values_and_gradients(mean[None] + offsets)
-        changes = (
-            (old.scales * (old.scales / lengths))[None]
-            * (gradients[:_PAIRS] - gradients[_PAIRS:])
-            / 2
-        )
-        ratios = jnp.mean(changes**2, 0) ** -0.25
+        changes = old.scales[None] * (gradients[:_PAIRS] - gradients[_PAIRS:]) / 2
+        ratios = jnp.sqrt(lengths / old.scales) * jnp.mean(changes**2, 0) ** -0.25
         finite = jnp.isfinite(values).all() & jnp.isfinite(gradients).all()
         # Beside a wall, widths could swing for ever, so the later rounds only narrow them.
         growth = jnp.where(2 * old.rounds < _MAX_RESCALINGS, 10, 1).astype(mean.dtype)
@@ -197,7 +193,8 @@ def _descended(
     method = LineSearchMethod(LBFGS())
     end, _ = run(method, oracle, rule, begin(method, oracle, [origin], rule, _STEPS_IN_A_STAGE))
     gain = end.progress.first_value - end.value
-    return mean + colour(end.x.point[0]), gain, len(offsets) * end.counts.gradients
+    shift = jnp.where(gain > 0, colour(end.x.point[0]), 0)
+    return mean + shift, gain, len(offsets) * end.counts.gradients
 
 
 def _better_factor(density: Density, end: _Stage) -> Factor:
