@@ -52,9 +52,8 @@ class Denoised(Strategy):
     def ask(self, memory: Denoising, view: View, seed: Array) -> tuple[Array, Denoising]:
         offsets, inner = self.inner.ask(memory.inner, view, seed)
         repeated = jnp.where(view.left == 1, memory.lag, 0)[None]
-        return jnp.where(self._repeats(memory, view.left == 1), repeated, offsets), memory._replace(
-            inner=inner
-        )
+        offsets = jnp.where(self._repeats(memory, view.left == 1), repeated, offsets)
+        return offsets, memory._replace(inner=inner)
 
     def tell(self, memory: Denoising, view: View, offsets: Array, values: Array) -> Turn:
         def measure() -> Turn:

@@ -79,11 +79,8 @@ class Space(eqx.Module):
 
     def contains(self, x: Leaves) -> Array:
         inside = self.layout.contains(x) & jnp.isfinite(self.scale) & jnp.all(self.stretch >= 0)
-        inside &= (
-            jnp.isfinite(norm(self.layout.packing.to_vector(self.outward(x))))
-            if self.logs
-            else True
-        )
+        if self.logs:
+            inside &= jnp.isfinite(self.layout.packing.to_vector(self.outward(x))).all()
         ranges: tuple[Logarithms | Box, ...] = self.logs or self.boxes or ()
         for box, leaf in zip(ranges, x, strict=False):
             inside &= jnp.all((box.low <= leaf) & (leaf <= box.high))
@@ -106,11 +103,9 @@ class Space(eqx.Module):
     def magnitudes(self, centre: Chart) -> Array:
         """What rounding is relative to. A logarithm's is never less than that of its number."""
         sizes = jnp.abs(centre.extent())
-        return (
-            sizes + centre.flatten(a.chosen.astype(sizes.dtype) for a in self.logs)
-            if self.logs
-            else sizes
-        )
+        if self.logs:
+            sizes += centre.flatten(one.chosen.astype(sizes.dtype) for one in self.logs)
+        return sizes
 
     def limits(self, centre: Chart, margins: float = 1) -> tuple[Array, Array]:
         """The offsets, in units of the scale, that reach the bounds of a flat space."""

@@ -35,7 +35,11 @@ def run_untraced(
                 if bar is not None:
                     bar.set_postfix(value=f"{report.value:.6g}", refresh=False)
                     bar.update(len(outputs))
-    solution = search.solution.replace(aux=best_aux)
+    solution = search.solution
+    (x,) = _as_numpy_points(
+        jax.tree.map(lambda a: a[None] if eqx.is_inexact_array(a) else a, solution.x)
+    )
+    solution = solution.replace(x=x, aux=best_aux)
     if history_steps is None:
         return solution
     rows += rows[-1:] * (history_steps + 1 - len(rows))

@@ -1,7 +1,8 @@
-"""Normal draws for tight loops, from a 64-bit seed.
+"""Draws for the tight loops of searches, from a 64-bit seed.
 
 On a CPU, each call of `jax.random` is a loop of kernels, and costs more than a small objective
-does. A counter and a hash are one kernel. Seeds come from JAX keys.
+does. A counter and a hash are one kernel. Seeds come from JAX keys. Inference needs a normal
+distribution's whole tails, so it takes only its keys from here.
 """
 
 import math

@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
         return cls(zeros, jnp.zeros_like(q.means), still, still, zeros)
 
     def divergences(self, shifts: Array, steps: Factor) -> Array:
-        """`_divergences` between the natural gradient and a step, summed over both parts."""
+        """Half the Fisher product of the natural gradient with a move, for each component."""
         return _divergences((self.gradients, self.curvatures), (shifts, steps)).sum(0)
 
 

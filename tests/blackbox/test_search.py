@@ -232,6 +232,7 @@ def test_a_scikit_learn_function_runs_with_its_own_args_aux_and_history():
     sol = rbo.search(loss, start, args, bounds=(1e-3, 1e3), budget=15, **options)
     assert sol.value < 0.06
     assert (sol.aux.C, sol.aux.gamma) == (sol.x["C"], sol.x["gamma"])
+    assert loss(sol.x, *args)[0] == sol.value
     assert sol.counts.evaluations == len(sol.history.value) == 15
     assert sol.history.value[0] > 0.5
     assert sol.history.value[-1] == sol.value
