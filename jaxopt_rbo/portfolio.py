@@ -28,8 +28,8 @@ _POLISH, _EVOLVE, _LARGE, _SMOOTH = range(4)
 """LARGE is an evolution strategy with a large population. Its first batch tests for noise."""
 _HOPELESS = 300
 """A phase is given up when it is this many of its own strides above the best value."""
-_NARROW = 0.02
-"""The share of the scale that counts as one neighbourhood."""
+_NARROW, _SAME_POINT = 0.02, 0.001
+"""Shares of the scale: the width of a local search, and a distance that parts no two minima."""
 _EQUAL, _BRIEF = 1 / 3, 1 / 20
 """Shares of the budget: that of each of the three methods, and that of a second try."""
 
@@ -80,7 +80,7 @@ class _Standing(NamedTuple):
     def is_revisited(self, least: Array, view: View) -> Array:
         """Whether the search is closing in on this minimum again, which would teach nothing."""
         gaps = jnp.abs(view.centre.flatten(view.centre.point) - self.point)
-        is_near = jnp.all(gaps <= _NARROW * view.space.scale * view.space.stretch)
+        is_near = jnp.all(gaps <= _SAME_POINT * view.space.scale * view.space.stretch)
         return is_near & (self.status == Status.CONVERGED) & ~self.is_beaten_by(least, view)
 
     def after(self, least: Array, outcome: Array, view: View) -> _Standing:
