@@ -133,7 +133,6 @@ def robust_regression() -> None:
     sample("y", dist.StudentT(freedom, means, noise).to_event(), obs=targets)
 
 
-@functools.cache
 def _data(load: Callable[..., tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     features, targets = load(return_X_y=True)
     return standardised(features), targets

@@ -36,6 +36,8 @@ _PARTIAL_FITS = 5
 """A dense factor is fitted at once. Any other moves half way each time."""
 _SLIGHT = 0.03
 """The share of the widths by which to smooth, far from the mass."""
+_HOPELESS = 10
+"""Nats for each entry, by which a start falls short if it is four standard deviations off."""
 _NEGLIGIBLE = 0.01
 """A gain in nats that the later steps would not notice."""
 
@@ -145,9 +147,21 @@ def first_gaussian(
 
     no, unknown = jnp.bool_(False), jnp.full((), jnp.inf, x0.dtype)
     scales = jnp.broadcast_to(scale.astype(x0.dtype), x0.shape)
-    start = _Stage(x0, scales, plain, no, unknown, zero, zero, zero, no)
+    start = _Stage(_drawn_in(density, x0), scales, plain, no, unknown, zero, zero, zero, no)
     end = while_loop(lambda s: ~s.done, stage, start)
     return end.mean, _better_factor(density, end), end.gradients
+
+
+def _drawn_in(density: Density, x0: Array) -> Array:
+    """The start; or a fraction of it, if that is so much better that x0 was clearly no guess.
+
+    A random start can lie far up an exponential wall, and the way down from there can end in a poor
+    local maximum. Unconstrained parameters are mostly tame near zero.
+    """
+    points = jnp.array([1, 1 / 2, 1 / 4, 1 / 8], x0.dtype)[:, None] * x0[None]
+    values = density.values(points)
+    values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
+    return jnp.where(values.max() > values[0] + _HOPELESS * x0.size, points[values.argmax()], x0)
 
 
 def _equilibrated(
