@@ -63,8 +63,11 @@ _CHALLENGE, _FINISH = _Phase(_LARGE, BEST, 0, 1, _BRIEF), _Phase(_EVOLVE, BEST, 
 # In raw units an evolution strategy can collapse for one stiff entry's sake. So its verdict waits
 # for one round of the polish's probes, which suit each entry's own size.
 _CONFIRMATION = _Phase(_POLISH, BEST, 0, 1, 0)
-_PHASES = [*_OPENING, *_CYCLE, _CHALLENGE, _FINISH, _CONFIRMATION]
-_CHALLENGING, _FINISHING, _CONFIRMING = range(len(_PHASES) - 3, len(_PHASES))
+# A large population narrows slowly, so it leaves the end of the budget to a polish. That starts
+# a little aside, since its verdict needs a gradient that it has seen fall.
+_CLOSE = _Phase(_POLISH, BEST, _SAME_POINT, _NARROW, _BRIEF)
+_PHASES = [*_OPENING, *_CYCLE, _CHALLENGE, _FINISH, _CONFIRMATION, _CLOSE]
+_CHALLENGING, _FINISHING, _CONFIRMING, _CLOSING = range(len(_PHASES) - 4, len(_PHASES))
 
 
 class _Standing(NamedTuple):
@@ -174,6 +177,7 @@ class Portfolio(Strategy):
         beaten |= is_open & memory.standing.is_revisited(least, view)
         has_won = (memory.phase == _CHALLENGING) & memory.standing.is_beaten_by(least, view)
         ended = (status != Status.RUNNING) | beaten | ((view.left <= memory.until) & ~has_won)
+        ended |= _must_close(memory, view)
         # No other member can stand noise.
         ended &= ~(members[_LARGE].noise > 0)
         outcome = first_status((status == Status.RUNNING, Status.BUDGET_SPENT), otherwise=status)
@@ -196,8 +200,14 @@ class Portfolio(Strategy):
         cut_short = (memory.kind == _POLISH) & is_unfinished & (memory.least <= view.best)
         has_lost = (memory.phase == _CHALLENGING) & ~standing.is_beaten_by(memory.least, view)
         number = jnp.select(
-            [claims, cut_short, has_lost, memory.place + 1 < _CHALLENGING],
-            [*map(jnp.int32, (_CONFIRMING, _CHALLENGING, _FINISHING)), memory.place + 1],
+            [
+                claims,
+                _must_close(memory, view),
+                cut_short,
+                has_lost,
+                memory.place + 1 < _CHALLENGING,
+            ],
+            [*map(jnp.int32, (_CONFIRMING, _CLOSING, _CHALLENGING, _FINISHING)), memory.place + 1],
             jnp.int32(len(_OPENING)),
         )
         row = jnp.asarray(np.array(_PHASES), view.dtype)[number]
@@ -227,6 +237,11 @@ class Portfolio(Strategy):
         spent = jnp.int32(Status.BUDGET_SPENT)
         status = memory.standing.after(view.best, spent, view).status
         return jnp.where(memory.members[_LARGE].noise > 0, spent, status)
+
+
+def _must_close(memory: _Memory, view: View) -> Array:
+    is_time = view.left == _allowance(_CLOSE.share, memory.whole)
+    return is_time & (memory.kind == _LARGE) & (memory.least <= view.best)
 
 
 def _allowance(share: Any, batches: Array) -> Array:

@@ -74,7 +74,9 @@ BY_SIZE: dict[str, Callable[..., rbo.Solution]] = {
     "minimize": lambda x, w: rbo.minimize(chain, x, (w,), max_steps=20, tol=0),
     "solve": lambda x, w: rbo.solve(_SMOOTHING, x, x, (w,), max_steps=5, tol=0),
     "search": lambda x, w: rbo.search(chain, x, (w,), budget=500, solver=rbo.structured_nes()),
-    "infer": lambda x, w: rbo.infer(_density, x, (w,), max_steps=20, tol=0),
+    "infer": lambda x, w: rbo.infer(
+        _density, x, (w,), structure=rbo.natural.Probed(8, 8), max_steps=20, tol=0
+    ),
 }
 
 

@@ -72,7 +72,7 @@ def test_probes_put_the_tail_where_it_is_stiff_and_the_head_where_it_is_flat():
         return v + 100 * stiff * (stiff @ v) - 0.999 * flat * (flat @ v)
 
     like = natural.Probed(1, 1).identity(300, float)
-    k, _ = jax.jit(lambda: probing.first_factor(hessian, like, placing=True))()
+    k, _ = jax.jit(lambda: probing.first_factor(hessian, like, True, jnp.ones(300)))()
     assert stiff[k.tail[0]] > 0
     assert flat[k.head[0]] > 0
 
