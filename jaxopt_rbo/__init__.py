@@ -1,7 +1,7 @@
 """Optimisation with geometry in JAX: bilevel solvers, natural gradients and homotopy."""
 
 from jaxopt_rbo import core, homotopy, linalg, natural, nn, parts, plot
-from jaxopt_rbo.api import hypergradient, infer, minimax, minimize, solve
+from jaxopt_rbo.api import hypergradient, infer, least_squares, minimax, minimize, solve
 from jaxopt_rbo.bilevel.assembly import (
     adaptive_soba,
     damped_soba,
@@ -39,6 +39,7 @@ from jaxopt_rbo.loop.solution import (
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.base import Frame, Manifold
 from jaxopt_rbo.manifolds.bures_wasserstein import SPDBuresWasserstein
+from jaxopt_rbo.manifolds.circle import ComplexCircle
 from jaxopt_rbo.manifolds.correlation import Correlation
 from jaxopt_rbo.manifolds.couplings import Couplings
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
@@ -50,12 +51,14 @@ from jaxopt_rbo.manifolds.isometric import IsometricManifold
 from jaxopt_rbo.manifolds.layout import manifold_field
 from jaxopt_rbo.manifolds.log_euclidean import SPDLogEuclidean
 from jaxopt_rbo.manifolds.lorentz import Lorentz
+from jaxopt_rbo.manifolds.low_rank import LowRank
 from jaxopt_rbo.manifolds.penalties import L1, GroupL1, Penalty
 from jaxopt_rbo.manifolds.poincare import PoincareBall
 from jaxopt_rbo.manifolds.positive import Positive
 from jaxopt_rbo.manifolds.product import Product
 from jaxopt_rbo.manifolds.simplex import Simplex
 from jaxopt_rbo.manifolds.spd import SPD
+from jaxopt_rbo.manifolds.special_euclidean import SpecialEuclidean
 from jaxopt_rbo.manifolds.special_orthogonal import SpecialOrthogonal
 from jaxopt_rbo.manifolds.sphere import Sphere
 from jaxopt_rbo.manifolds.stiefel import Stiefel
@@ -70,6 +73,7 @@ __all__ = [
     "L1",
     "SPD",
     "Bilevel",
+    "ComplexCircle",
     "Correlation",
     "Counts",
     "Couplings",
@@ -86,6 +90,7 @@ __all__ = [
     "LevelBatches",
     "LinkState",
     "Lorentz",
+    "LowRank",
     "Manifold",
     "MinimizeCounts",
     "Penalty",
@@ -99,6 +104,7 @@ __all__ = [
     "Simplex",
     "Solution",
     "SolverState",
+    "SpecialEuclidean",
     "SpecialOrthogonal",
     "Sphere",
     "Status",
@@ -127,6 +133,7 @@ __all__ = [
     "infer",
     "kronecker_ngd",
     "lbfgs",
+    "least_squares",
     "linalg",
     "manifold_field",
     "minimax",

@@ -23,6 +23,7 @@ from jaxopt_rbo.blackbox.strategy import Strategy
 from jaxopt_rbo.descent.adapter import SelfEvaluating
 from jaxopt_rbo.descent.bridge import Riemannian, bare_rule, check_optimiser
 from jaxopt_rbo.descent.flat_rule import module_of
+from jaxopt_rbo.descent.levenberg_marquardt import LevenbergMarquardt
 from jaxopt_rbo.descent.minimize import run_minimize
 from jaxopt_rbo.descent.presets import dog, lbfgs
 from jaxopt_rbo.descent.projected import Projected, require_faces
@@ -37,9 +38,11 @@ from jaxopt_rbo.loop.inputs import (
     as_count,
     as_length,
     as_setting,
+    check_choice,
     check_function,
 )
 from jaxopt_rbo.loop.solution import Solution
+from jaxopt_rbo.loop.squares import LOSSES, Loss
 from jaxopt_rbo.loop.statement import (
     Goal,
     Start,
@@ -47,7 +50,6 @@ from jaxopt_rbo.loop.statement import (
     run_program,
     run_statement,
     statement_of,
-    with_constants,
 )
 from jaxopt_rbo.loop.status import Status
 from jaxopt_rbo.manifolds.layout import as_point
@@ -116,27 +118,62 @@ def minimize(
             is a status.
     """
     check_function(fn, "fn", "rbo.minimize(fn, x0, args)")
-    x0, batches = as_point(x0, "x0"), as_batches(batches, key)
-    sampled = isinstance(batches, Sampled)
-    if solver is None:
-        solver = dog() if sampled else _DEFAULT_SOLVER
-    method, start = _descent_of(solver, Start(x0, manifold, "x0", bounds, penalty))
-    if (sampled or unroll) and not method.takes_batches:
-        raise TypeError(
-            f"{'unroll=True needs' if unroll else 'Sampled batches need'} a solver with a step "
-            "rule, such as rbo.dog() or optax.adam(1e-2), not a line search or a trust region."
-        )
-    if termination is not None and (tol is not None or not isinstance(termination, Termination)):
-        raise TypeError("termination must be an rbo.core.Termination, and takes the place of tol.")
-    if unroll and max_steps is None:
-        raise TypeError("unroll=True needs max_steps, the number of steps to differentiate.")
-    max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
-    limits = _limits(tol, max_steps, progress)
-    shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
-    goal = Goal(fn, "fn", has_aux, batches)
-    solution = run_minimize(goal, start, as_args(args), method, limits, termination, *shapes)
-    require_start(solution.status_code, start)
-    return solution
+    goal = Goal(fn, "fn", has_aux, as_batches(batches, key))
+    start = Start(as_point(x0, "x0"), manifold, "x0", bounds, penalty)
+    return _descend(
+        goal, start, args, solver, tol, termination, max_steps, history, progress, unroll
+    )
+
+
+def least_squares(
+    residuals: Callable[..., Any],
+    x0: PyTree,
+    args: PyTree = (),
+    *,
+    loss: str = "linear",
+    loss_scale: ArrayLike = 1.0,
+    manifold: PyTree = None,
+    bounds: Any = None,
+    penalty: PyTree = None,
+    solver: optax.GradientTransformation | Solver | None = None,
+    tol: ArrayLike | None = None,
+    termination: Termination | None = None,
+    max_steps: int | None = None,
+    key: Array | None = None,
+    batches: PyTree = None,
+    has_aux: bool = False,
+    history: bool = False,
+    progress: bool = False,
+    unroll: bool = False,
+) -> Solution:
+    """Minimise half the sum of the squares of `residuals(x, *args)`, by Levenberg-Marquardt.
+
+    Each step solves `(J^T J + damping D^2) step = -J^T r`, where D holds the norms of the columns
+    of the Jacobian J, so the units of x do not matter. That is done by QR for up to 512 unknowns,
+    and beyond by conjugate gradients, with no matrix. The other keywords, the verdict and the
+    derivatives are those of `minimize`. With `batches`, the default solver is too.
+
+    Args:
+        residuals: returns an array or a pytree of arrays, real or complex.
+        x0: the start, any pytree.
+        args: passed on to `residuals`.
+        loss: a function rho of each squared residual z, as in SciPy: "linear" for z, or against
+            outliers "huber", "soft_l1", "cauchy" or "arctan".
+        loss_scale: the size s from which on a residual counts as an outlier.
+
+    Returns:
+        A `Solution`, whose value is the sum of `s^2 rho(|r / s|^2) / 2`.
+    """
+    check_function(residuals, "residuals", "rbo.least_squares(residuals, x0, args)")
+    check_choice(loss, "loss", tuple(LOSSES))
+    rho = Loss(loss, as_setting(loss_scale, "loss_scale"))
+    goal = Goal(residuals, "residuals", has_aux, as_batches(batches, key), loss=rho)
+    start = Start(as_point(x0, "x0"), manifold, "x0", bounds, penalty)
+    if solver is None and batches is None:
+        solver = LevenbergMarquardt()
+    return _descend(
+        goal, start, args, solver, tol, termination, max_steps, history, progress, unroll
+    )
 
 
 def solve(
@@ -187,7 +224,7 @@ def solve(
         ValueError: if a concrete start is not on its manifold. Under `jit` that is a status.
     """
     check_problem(problem)
-    x0, (y0, fresh) = as_point(x0, "x0"), as_lower_start(y0, key)
+    x0, (y0, fresh) = as_point(x0, "x0"), as_lower_start(y0, key, problem.y_manifold)
     sources, model_state = as_level_batches(batches, key), as_model_state(model_state)
     is_exact = sources is None and fresh is None and model_state is None
     falls_back = solver is None and is_exact
@@ -204,7 +241,7 @@ def solve(
     statement, method = statement_of(goals, starts, as_args(args), method)
     starts[1].require_within_bounds()
     if not is_exact:
-        refuse_statistics(x0, y0, statement.objectives)
+        refuse_statistics(*statement.points, statement.objectives)
     solution = run_statement(solve_program, statement, key, fresh, method, limits, has_aux, rows)
     # The second program is compiled only if it is needed, or if a trace hides whether it is.
     status = solution.status_code
@@ -338,13 +375,45 @@ def hypergradient(
     require_start(status, *starts)
     if not isinstance(status, jax.core.Tracer) and (fault := Status(int(status))) != Status.RUNNING:
         raise RuntimeError(f"There is no hypergradient to trust ({fault}). {fault.message}")
-    return gradient
+    return starts[0].form().decode(gradient)
+
+
+def _descend(
+    goal: Goal,
+    start: Start,
+    args: PyTree,
+    solver: Any,
+    tol: ArrayLike | None,
+    termination: Termination | None,
+    max_steps: int | None,
+    history: bool,
+    progress: bool,
+    unroll: bool,
+) -> Solution:
+    sampled = isinstance(goal.batches, Sampled)
+    if solver is None:
+        solver = dog() if sampled else _DEFAULT_SOLVER
+    method, start = _descent_of(solver, start)
+    if (sampled or unroll) and not method.takes_batches:
+        raise TypeError(
+            f"{'unroll=True needs' if unroll else 'Sampled batches need'} a solver with a step "
+            "rule, such as rbo.dog() or optax.adam(1e-2), not a line search or a trust region."
+        )
+    if termination is not None and (tol is not None or not isinstance(termination, Termination)):
+        raise TypeError("termination must be an rbo.core.Termination, and takes the place of tol.")
+    if unroll and max_steps is None:
+        raise TypeError("unroll=True needs max_steps, the number of steps to differentiate.")
+    max_steps = _MINIMIZE_STEPS if max_steps is None else max_steps
+    limits = _limits(tol, max_steps, progress)
+    shapes = as_length(max_steps, history, "history"), as_length(max_steps, unroll, "unroll")
+    solution = run_minimize(goal, start, as_args(args), method, limits, termination, *shapes)
+    require_start(solution.status_code, start)
+    return solution
 
 
 def _of_pair(solution: Solution, starts: list[Start]) -> Solution:
     require_start(solution.status_code, *starts)
-    x0, y0 = (start.point for start in starts)
-    return solution.replace(x=with_constants(solution.x, x0), y=with_constants(solution.y, y0))
+    return solution.replace(x=starts[0].restored(solution.x), y=starts[1].restored(solution.y))
 
 
 def _method_of(solver: Any) -> BilevelSolver:

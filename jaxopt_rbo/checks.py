@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.autodiff import evaluate, linearize
@@ -18,13 +19,16 @@ from jaxopt_rbo.linalg.dense import divide, dot, matmul, norm, skew
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.inputs import as_args
 from jaxopt_rbo.loop.statement import Goal, Start, statement_of
-from jaxopt_rbo.manifolds.base import Manifold, Shape
+from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
+from jaxopt_rbo.manifolds.circle import ComplexCircle
 from jaxopt_rbo.manifolds.generalized import GeneralizedGrassmann
 from jaxopt_rbo.manifolds.grassmann import Grassmann
 from jaxopt_rbo.manifolds.laws import violations
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.manifolds.real_form import conjugated
+from jaxopt_rbo.manifolds.realified import Realified, parts_in
 from jaxopt_rbo.programs.cache import call_compiled
 
 _LENGTHS = 3.0 ** -np.arange(1, 26)
@@ -50,14 +54,16 @@ def check_gradient(
         x: where to check.
         args: passed on to `fn`.
         manifold: as for `rbo.minimize`.
-        gradient: a Euclidean gradient `gradient(x, *args)`, to check in place of JAX's.
+        gradient: a Euclidean gradient `gradient(x, *args)`, to check in place of `jax.grad`'s.
         key: draws the direction. The default is a fixed one.
     """
     objective, chart, directions = _setup(fn, x, args, manifold, key)
     _, here = evaluate(objective, chart)
     claimed = here.gradient
     if gradient is not None:
-        euclidean = variables_of(as_point(gradient(as_point(x, "x"), *as_args(args)), "gradient"))
+        start = Start(as_point(x, "x"), manifold, "x")
+        given = as_point(gradient(start.point, *as_args(args)), "gradient")
+        euclidean = variables_of(start.form().encode(conjugated(given)))
         if [a.shape for a in euclidean] != [a.shape for a in chart.point]:
             raise ValueError("gradient(x, *args) must return arrays shaped like x.")
         claimed = chart.gradient(euclidean)
@@ -103,7 +109,9 @@ def check_hessian(
     return _verdict("Hessian", "gradients", error, directions, objective)
 
 
-def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None) -> float:
+def check_manifold(
+    manifold: Manifold, shape: Any, *, dtype: DTypeLike = float, key: Array | None = None
+) -> float:
     """Test a manifold against the laws that the solvers rely on, in float64, to 1e-5.
 
     The laws cover the projection, the retraction, the frame, `bend`, the dimension, `transport`,
@@ -113,17 +121,20 @@ def check_manifold(manifold: Manifold, shape: Shape, *, key: Array | None = None
         manifold: an instance.
         shape: that of the random point to test at. Keep it small, and give it a leading axis to
             test broadcasting too.
+        dtype: `complex` to test at a complex point.
         key: draws the point and the directions. The default is a fixed one.
     """
     if not isinstance(manifold, Manifold):
         raise TypeError(f"manifold must be an instance of rbo.Manifold, got {manifold!r}.")
-    shape = tuple(np.atleast_1d(shape).tolist())
+    name, (manifold, shape) = type(manifold).__name__, manifold.for_shape(shape)
     manifold.check_shape(shape, "shape")
+    if parts_in(dtype) == 2 or isinstance(manifold, ComplexCircle):
+        manifold, shape = manifold.in_parts(), (*shape, 2)
     with jax.enable_x64(True):
         measured = call_compiled("check_manifold", violations, manifold, shape, as_key(key))
         errors = {law: float(error) for law, error in measured.items()}
     if broken := [f"{law} (error {e:.1e})" for law, e in errors.items() if not e <= 1e-5]:
-        raise AssertionError(f"{type(manifold).__name__} breaks: " + "; ".join(broken) + ".")
+        raise AssertionError(f"{name} breaks: " + "; ".join(broken) + ".")
     return max(errors.values())
 
 
@@ -155,6 +166,8 @@ def _check_subspaces(objective: Objective, chart: Chart) -> None:
     for manifold, x, e, label in zip(
         chart.manifolds, chart.point, euclidean, objective.layout.labels, strict=True
     ):
+        if isinstance(manifold, Realified):
+            manifold, x, e = manifold.model, manifold.embedded(x), manifold.embedded(e)
         if isinstance(manifold, Grassmann | GeneralizedGrassmann):
             overlap = matmul(x.mT, e)
             if norm(skew(overlap)) > _bound(objective) * norm(x) * norm(e):

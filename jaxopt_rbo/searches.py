@@ -31,6 +31,7 @@ from jaxopt_rbo.loop.inputs import (
 from jaxopt_rbo.loop.solution import Solution
 from jaxopt_rbo.loop.statement import Goal, Start, Statement, require_start, statement_of
 from jaxopt_rbo.manifolds.layout import Layout, as_point, variables_of
+from jaxopt_rbo.manifolds.real_form import RealForm
 from jaxopt_rbo.natural.evolution import structured_nes
 from jaxopt_rbo.portfolio import Portfolio
 from jaxopt_rbo.programs.traced import Traced
@@ -96,13 +97,18 @@ def search(
     population = request.strategy.population(sum(x.size for x in variables_of(request.x0)))
     rows = as_length(request.budget, history, "history", "budget")
     rows = None if rows is None else (rows - 1) // population
-    goal, start = Goal(fn, "fn", has_aux, sources), Start(request.x0, request.manifold, "x0")
+    goal, start = Goal(fn, "fn", has_aux, sources), _start(request, manifold)
     if (statement := _traced(goal, start, args, request)) is None:
         start.require()
         return run_untraced(goal, as_tuple(args), request, rows, bool(progress))
     solution = run_search(statement, request, rows, bool(progress))
     require_start(solution.status_code, start)
-    return solution
+    return solution.replace(x=start.restored(solution.x))
+
+
+def _start(request: Request, manifold: PyTree) -> Start:
+    manifold = request.strategy.manifold if manifold is None else manifold
+    return Start(request.form.decode(request.x0), manifold, "x0")
 
 
 def _traced(goal: Goal, start: Start, args: PyTree, request: Request) -> Statement | None:
@@ -140,7 +146,7 @@ def ask_tell(
     search.solution.x
     """
     request = _request(x0, scale, budget, bounds, log_scale, manifold, solver, key, target)
-    Layout.of(request.x0, request.manifold, "x0").require(request.x0)
+    _start(request, manifold).require()
     return Search(request)
 
 
@@ -162,9 +168,10 @@ def _request(
             "solver must be the result of calling a solver that needs only values, such as "
             "rbo.structured_nes(). For one that takes gradients, use rbo.minimize."
         )
-    size = sum(leaf.size for leaf in variables_of(x0))
-    manifold = strategy.manifold if manifold is None else manifold
-    layout = Layout.of(x0, manifold, "x0")
+    layout = Layout.of(x0, strategy.manifold if manifold is None else manifold, "x0")
+    form = RealForm.of(x0, layout)
+    reals = variables_of(form.encode(x0))
+    size = sum(leaf.size for leaf in reals)
     log_scale = as_log_scale(log_scale, x0, layout)
     if bounds is not None or log_scale is not None:
         bounds, x0 = as_bounds((None, None) if bounds is None else bounds, x0, layout)
@@ -172,16 +179,18 @@ def _request(
     limit = as_count(usual if budget is None else budget, "budget", least=1)
     if solver is None and Surrogate.suits(limit, layout, size):
         strategy = Surrogate()
+    scales = as_scales(strategy.scale if scale is None else scale, x0)
     return Request(
-        x0,
-        manifold,
-        as_scales(strategy.scale if scale is None else scale, x0),
-        bounds,
-        log_scale,
+        form.encode(x0),
+        form.manifolds(layout),
+        scales and form.settings(scales),
+        bounds and (form.settings(bounds[0]), form.settings(bounds[1])),
+        log_scale and form.settings(log_scale),
         strategy,
         limit,
-        None if target is None else _as_target(target, jnp.result_type(*variables_of(x0))),
+        None if target is None else _as_target(target, jnp.result_type(*reals)),
         as_key(strategy.key if key is None else key),
+        form,
     )
 
 

@@ -1,7 +1,9 @@
+import collections
 import contextlib
 import gc
+import hashlib
+import math
 import os
-import zlib
 from pathlib import Path
 
 import jax
@@ -9,10 +11,11 @@ import numpy as np
 import pytest
 
 from jaxopt_rbo._jaxprs import switch
+from tests.pages import ROOT
 
 # Compiling takes most of the time, and much of it goes on small programs, so all are kept.
 CACHE = {
-    "jax_compilation_cache_dir": str(Path(__file__).parent.parent / ".jax_cache"),
+    "jax_compilation_cache_dir": str(ROOT / ".jax_cache"),
     "jax_persistent_cache_min_compile_time_secs": 0.0,
     "jax_persistent_cache_min_entry_size_bytes": -1,
     "jax_persistent_cache_enable_xla_caches": "none",
@@ -31,13 +34,25 @@ jax.config.update("jax_enable_x64", True)
 
 def pytest_addoption(parser):
     parser.addoption("--one-case", action="store_true", help="run one case of each test function")
+    parser.addoption(
+        "--sample", action="store_true", help="run a third of each test function's cases"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--one-case"):
-        shuffled = sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode()))
-        chosen = {item.nodeid.partition("[")[0]: item for item in shuffled}
-        items[:] = [item for item in items if chosen[item.nodeid.partition("[")[0]] is item]
+    """A sample is drawn from the library's source, so it repeats until that changes."""
+    if not (config.getoption("--one-case") or config.getoption("--sample")):
+        return
+    sources = sorted((ROOT / "jaxopt_rbo").rglob("*.py")) if config.getoption("--sample") else []
+    seed = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda a: hashlib.sha256(seed + a.nodeid.encode()).digest()):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    chosen = set()
+    for group in cases.values():
+        chosen.update(group[: 1 if config.getoption("--one-case") else math.ceil(len(group) / 3)])
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 @pytest.fixture(params=[np.float32, np.float64])

@@ -25,6 +25,12 @@ MANIFOLDS = {
     "poincare": (rbo.PoincareBall(curvature=-0.7), (3,)),
     "lorentz": (rbo.Lorentz(curvature=-1.6), (4,)),
     "fixed rank": (rbo.FixedRank(2), (5, 4)),
+    "poses": (rbo.SpecialEuclidean(), (4, 4)),
+    # As solvers see them: a pair of factors in one array, and complex entries in two parts.
+    "low rank": (rbo.LowRank(rows=4), (7, 2)),
+    "one factor": (rbo.LowRank(), (5, 2)),
+    "complex stiefel": (rbo.Stiefel().in_parts(), (4, 2, 2)),
+    "hermitian": (rbo.SPD().in_parts(), (3, 3, 2)),
 }
 
 
@@ -41,5 +47,8 @@ def sample(manifold, shape, dtype=float, seed=0):
 
 def invariant(manifold, x):
     """What an objective may depend on: on a Grassmannian, the subspace alone."""
+    if isinstance(manifold, rbo.LowRank):
+        factors = manifold.factors(x)
+        return factors[0] @ factors[-1].mT
     is_subspace = isinstance(manifold, rbo.Grassmann | rbo.GeneralizedGrassmann)
     return x @ x.swapaxes(-1, -2) if is_subspace else x

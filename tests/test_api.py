@@ -99,7 +99,7 @@ def call(problem=TARGET, x0=ZEROS, args=(ZEROS,), **keywords):
         (call(rbo.Bilevel(follow, lambda x, y, _: None)), TypeError, "lower must return a scalar"),
         (call(rbo.Bilevel(lambda x, y, _: (0.0, y), follow)), TypeError, "Pass has_aux=True"),
         (call(has_aux=True), TypeError, "must return a pair"),
-        (call(x0=ZEROS.astype(complex)), TypeError, "x0 has dtype complex128"),
+        (call(x0=ZEROS.astype(np.float16)), TypeError, "x0 has dtype float16"),
         (call(x0={"w": jnp.zeros(2, jnp.bfloat16)}), TypeError, "x0.w has dtype bfloat16"),
         (call(x0=None), ValueError, "holds no numbers"),
         (call(rbo.Bilevel(follow, follow, rbo.Stiefel())), ValueError, "has 2 axes"),

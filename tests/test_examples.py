@@ -14,6 +14,9 @@ BOUNDS = {
     "weighted_lasso": (0.4, 0.49),
     "matrix_completion": (0, 2e-2),
     "rotation_sync": (0, 3),
+    "phase_sync": (0, 4),
+    "pose_graph": (0, 0.2),
+    "large_completion": (0, 1e-3),
     "hyperbolic_embedding": (0, 0.08),
     "orthogonal_network": (0.98, 1),
 }

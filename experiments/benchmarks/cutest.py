@@ -20,6 +20,7 @@ from jax import Array
 
 _PACKAGE = "sif2jax.cutest._unconstrained_minimisation"
 _BOUNDED = "sif2jax.cutest._bounded_minimisation"
+_EQUATIONS = "sif2jax.cutest._nonlinear_equations"
 # Slow to evaluate or to compile. The last two are in no set, but take seconds to say their size.
 _SLOW = ("ba_l1", "diamon", "dmn", "powellsg", "spmsrtls")
 _NOT_IMPLEMENTED = ("CHWIRUT1", "CHWIRUT2")
@@ -149,3 +150,14 @@ def load(name: str, dtype: str) -> Problem:
         return jnp.asarray(problem.objective(x * units, args), dtype).reshape(())
 
     return Problem(objective, start)
+
+
+def regression(name: str, dtype: str) -> tuple[Callable[[Array], Array], list[np.ndarray]]:
+    """The residuals of a system of equations, and all its starts. Set x64 as for `load`."""
+    with _importing(dtype):
+        package = sys.modules[_EQUATIONS] = types.ModuleType(_EQUATIONS)
+        package.__path__ = [f"{sys.modules['sif2jax.cutest'].__path__[0]}/_nonlinear_equations"]
+        kind = getattr(importlib.import_module(f"{_EQUATIONS}.{name.lower()}"), name)
+        problem = kind()
+        starts = [np.asarray(kind(y0_iD=k).y0, dtype) for k in sorted(problem.provided_y0s)]
+    return lambda x: jnp.asarray(problem.constraint(x)[0], dtype), starts

@@ -6,7 +6,8 @@ multiplying the same large data.
 """
 
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +15,10 @@ from jax.extend import core
 
 from jaxopt_rbo._jaxprs.equations import as_function
 from jaxopt_rbo._jaxprs.switch import is_on
+from jaxopt_rbo.linalg.branching import in_groups
 
 _FEW_LANES, _TINY_BYTES, _LARGE_BYTES = 8, 2**10, 2**17
+_SMALL_BYTES, _GROUP = 2**14, 32
 
 
 class Together(enum.Enum):
@@ -26,6 +29,8 @@ class Together(enum.Enum):
     ON_SHARED_DATA = enum.auto()
     """Its lanes take very different numbers of steps."""
     ALSO_IF_TINY = enum.auto()
+    IN_GROUPS = enum.auto()
+    """Its lanes take like numbers of steps, so small ones gain in groups that fit in the cache."""
 
     def pays(self, lanes: int, own_bytes: float, shared_bytes: float) -> bool:
         is_tiny = self is Together.ALSO_IF_TINY and own_bytes + shared_bytes < _TINY_BYTES
@@ -45,13 +50,15 @@ def run_lanes(jaxpr: core.Jaxpr, constants: Sequence[Any], together: Together) -
     def batched(count: int, varies: Sequence[bool], *inputs: Any) -> tuple[list[Any], list[bool]]:
         own = [a for a, is_own in zip(inputs, varies, strict=True) if is_own]
 
-        def one(rows: list[Any]) -> list[Any]:
+        def one(rows: list[Any], run: Callable[..., list[Any]] = lane) -> list[Any]:
             remaining = iter(rows)
-            return lane(*(next(remaining) if v else a for a, v in zip(inputs, varies, strict=True)))
+            return run(*(next(remaining) if v else a for a, v in zip(inputs, varies, strict=True)))
 
         own_bytes, shared_bytes = _bytes(own) / max(count, 1), _bytes(inputs) - _bytes(own)
         if together.pays(count, own_bytes, shared_bytes):
             outputs = jax.vmap(plain, [0 if is_own else None for is_own in varies])(*inputs)
+        elif together is Together.IN_GROUPS and count > _FEW_LANES and own_bytes < _SMALL_BYTES:
+            outputs = in_groups(jax.vmap(functools.partial(one, run=plain)), own, _GROUP)
         else:
             outputs = jax.lax.map(one, own)
         return outputs, [True] * len(outputs)

@@ -19,6 +19,7 @@ from jaxopt_rbo.loop.solution import Counts
 from jaxopt_rbo.loop.statement import Statement, run_program, with_constants
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.layout import variables_of, zero_coordinates
+from jaxopt_rbo.manifolds.real_form import conjugated
 
 
 class LinkState(NamedTuple):
@@ -52,15 +53,21 @@ class Link(eqx.Module):
     has_aux: bool = eqx.field(static=True)
 
     def init(self, params: PyTree) -> LinkState:
-        x, y = as_params(params, "params"), [jnp.copy(leaf) for leaf in variables_of(self.y0)]
-        starts = self.problem.starts(x, self.y0, "params", "y0")
+        starts = self.problem.starts(as_params(params, "params"), self.y0, "params", "y0")
         for start in starts:
             start.require()
-        layout, v = starts[1].layout(), zero_coordinates(y, x)
+        x, y = starts[0].variables(), jax.tree.map(jnp.copy, starts[1].variables())
+        v = zero_coordinates(y, x)
         unknown, running = jnp.full((), jnp.inf, v.dtype), jnp.int32(Status.RUNNING)
-        memory = self.inner.empty_memory(y, v)
+        memory = self.inner.empty_memory(variables_of(y), v)
         return LinkState(
-            layout.tangent_tree(y), jnp.int32(0), unknown, unknown, running, Counts.zero(), memory
+            starts[1].form().decode(y),
+            jnp.int32(0),
+            unknown,
+            unknown,
+            running,
+            Counts.zero(),
+            memory,
         )
 
     def update(
@@ -77,7 +84,10 @@ class Link(eqx.Module):
             raise TypeError("The link needs x: call update(None, state, x, args=...).")
         x, y = as_params(params, "params"), with_constants(state.y, self.y0)
         goals, starts = self.problem.goals(self.has_aux), self.problem.starts(x, y, "params", "y0")
-        return run_program(_link, goals, starts, as_args(args), self.inner, state._replace(y=None))
+        settings = self.inner, state._replace(y=None)
+        gradient, state = run_program(_link, goals, starts, as_args(args), *settings)
+        x_form, y_form = (start.form() for start in starts)
+        return conjugated(x_form.decode(gradient)), state._replace(y=y_form.decode(state.y))
 
 
 def _link(statement: Statement, inner: Inner, state: LinkState) -> tuple[PyTree, LinkState]:

@@ -14,24 +14,25 @@ from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.loop.batches import Sampled
 from jaxopt_rbo.loop.inputs import as_data
 from jaxopt_rbo.manifolds.layout import as_point, paths_of, variables_of
+from jaxopt_rbo.manifolds.real_form import in_real_form
 
 _STARTS = 2**32 - 1
 """Folded into the key, so that starts and batches are independent."""
 
 
-def as_lower_start(y0: Any, key: Array | None) -> tuple[PyTree, Sampled | None]:
+def as_lower_start(y0: Any, key: Array | None, manifold: PyTree) -> tuple[PyTree, Sampled | None]:
     """The first start, and the source of fresh ones if `y0` is a function of a key."""
     if not callable(y0) or variables_of(y0):
         return as_point(y0, "y0"), None
     if key is None:
         raise TypeError("y0 is a function of a key, so pass key=jax.random.key(0) too.")
     key = jax.random.fold_in(as_key(key), _STARTS)
-    fresh = Sampled(functools.partial(_drawn, y0), key, "y0").traced()
+    fresh = Sampled(functools.partial(_drawn, y0, manifold), key, "y0").traced()
     return as_point(y0(key), "y0"), fresh
 
 
-def _drawn(y0: Callable[[Array], PyTree], key: Array) -> list[Array]:
-    return variables_of(as_point(y0(key), "y0"))
+def _drawn(y0: Callable[[Array], PyTree], manifold: PyTree, key: Array) -> list[Array]:
+    return variables_of(in_real_form(as_point(y0(key), "y0"), manifold, "y0")[0])
 
 
 def as_model_state(state: PyTree) -> PyTree:

@@ -5,6 +5,7 @@ import functools
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 from jax import Array
 from jaxtyping import PyTree
 
@@ -16,6 +17,7 @@ from jaxopt_rbo.descent.implicit import without_derivatives
 from jaxopt_rbo.descent.solver import Solver, begin
 from jaxopt_rbo.descent.state import State
 from jaxopt_rbo.descent.termination import Termination
+from jaxopt_rbo.linalg.complex import real_entries
 from jaxopt_rbo.loop.inputs import as_args, as_params
 from jaxopt_rbo.loop.solution import Counts, Report, SolverState
 from jaxopt_rbo.loop.statement import Statement, run_program
@@ -68,7 +70,8 @@ class BilevelSolver(eqx.Module):
         return None
 
     def optax_init(self, params: tuple[PyTree, PyTree]) -> SolverState:
-        x, y = eqx.filter(_as_pair(params), eqx.is_inexact_array)
+        pair = eqx.filter(_as_pair(params), eqx.is_inexact_array)
+        x, y = jax.tree.map(real_entries, pair)
         return SolverState.start(
             Counts.zero(), self.empty_memory(x, y), zero_coordinates(x, y).dtype
         )
@@ -93,7 +96,12 @@ class BilevelSolver(eqx.Module):
             )
         (x, y), sources = _as_pair(params), as_level_batches(batches, key)
         goals, starts = problem.goals(has_aux, sources), problem.starts(x, y, "x", "y")
+        forms = [start.form() for start in starts]
+        if any(form.pairs for form in forms):
+            # `init` sees no manifold, so its state treats the two factors as two variables.
+            raise TypeError("For a pair on LowRank, use rbo.solve or rbo.hypergradient_link.")
         moves, state = run_program(_update, goals, starts, as_args(args), self, state, key)
+        moves = tuple(form.decode(move) for form, move in zip(forms, moves, strict=True))
         return list(moves) if isinstance(params, list) else moves, state
 
 

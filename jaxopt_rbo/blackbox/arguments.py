@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxopt_rbo.blackbox.space import Bounds
+from jaxopt_rbo.linalg.complex import is_complex
 from jaxopt_rbo.loop.nonsmooth import checked_bounds, concrete, for_each_leaf, require_inside
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
@@ -30,7 +31,7 @@ def as_bounds(bounds: Any, x0: PyTree, layout: Layout) -> tuple[Bounds, PyTree]:
     start: list[Any] = variables_of(x0)
     for k, label in enumerate(layout.labels):
         low, high, x = lows[k], highs[k], start[k]
-        if len(concrete([low, high])) < 2:
+        if len(concrete([low, high])) < 2 or is_complex(x):
             continue
         require_inside(x, low, high, label)
         lows[k], highs[k] = _rounded_inward(low, high, x.dtype)
@@ -51,8 +52,10 @@ def as_log_scale(log_scale: PyTree, x0: PyTree, layout: Layout) -> Leaves | None
             raise ValueError(
                 f"{label} is on {type(manifold).__name__}, so it cannot have log_scale."
             )
-        if any(np.any((chosen > 0) & (at <= 0)) for at in concrete([x])):
-            raise ValueError(f"{label} = {x} has log_scale, so it must start above zero.")
+        if any(np.any((chosen > 0) & (is_complex(at) | (at.real <= 0))) for at in concrete([x])):
+            raise ValueError(
+                f"{label} = {x} has log_scale, so it must be real and start above zero."
+            )
     return flags if any(chosen.any() for chosen in flags) else None
 
 

@@ -29,12 +29,13 @@ class Search(eqx.Module):
 
     def ask(self) -> PyTree:
         """The points to evaluate, along a new first axis of every leaf. The first batch is x0."""
+        decode = self._request.form.decode
         if self._rules is None or self._points is None:
             x0, rest = eqx.partition(self._request.x0, eqx.is_inexact_array)
-            return eqx.combine(jax.tree.map(lambda leaf: leaf[None], x0), rest)
+            return decode(eqx.combine(jax.tree.map(lambda leaf: leaf[None], x0), rest))
         if not isinstance(self.done, jax.core.Tracer) and np.all(self.done):
             raise RuntimeError("The search is done, and more points could exceed its budget.")
-        return self._rules.space.layout.rebuild(self._points)
+        return decode(self._rules.space.layout.rebuild(self._points))
 
     def tell(self, values: Any) -> Search:
         """A new search, which knows the values of the points from `ask`. Use NaN for a failure."""
@@ -68,7 +69,8 @@ class Search(eqx.Module):
         report = self.report._replace(aux=None)
         assert self._rules is not None
         assert self._run is not None
-        return self._rules.solution(report, self._run.best)
+        solution = self._rules.solution(report, self._run.best)
+        return solution.replace(x=self._request.form.decode(solution.x))
 
     @property
     def report(self) -> Report:

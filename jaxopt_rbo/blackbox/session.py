@@ -17,10 +17,11 @@ from jaxopt_rbo.linalg.branching import select, switch
 from jaxopt_rbo.linalg.draws import seed_at, seed_from
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.solution import History, Report, SearchCounts, Solution
-from jaxopt_rbo.loop.statement import Statement, run_statement, with_constants
+from jaxopt_rbo.loop.statement import Statement, run_statement
 from jaxopt_rbo.loop.status import Status, first_status
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.manifolds.real_form import RealForm
 
 
 class Request(NamedTuple):
@@ -35,6 +36,8 @@ class Request(NamedTuple):
     budget: Array
     target: Array | None
     key: Array
+    form: RealForm
+    """The way back from x0, and from every other point, to the user's."""
 
 
 class Run(NamedTuple):
@@ -140,8 +143,7 @@ def run_search(
 ) -> Solution:
     strategy = dataclasses.replace(request.strategy, manifold=None)
     settings = request._replace(x0=None, manifold=None, strategy=strategy), history_steps, progress
-    solution = run_statement(_search, statement, *settings)
-    return solution.replace(x=with_constants(solution.x, request.x0))
+    return run_statement(_search, statement, *settings)
 
 
 def _search(

@@ -50,6 +50,6 @@ def _as_numpy_points(batch: PyTree) -> list[PyTree]:
     """Arrays in float64, and Python floats for scalars, which other libraries insist on."""
     variables, constants = eqx.partition(batch, eqx.is_inexact_array)
     columns, structure = jax.tree.flatten(variables)
-    columns = [np.array(column, np.float64) for column in columns]
+    columns = [np.array(column, np.result_type(column.dtype, np.float64)) for column in columns]
     rows = zip(*(a.tolist() if a.ndim == 1 else a for a in columns), strict=True)
     return [eqx.combine(jax.tree.unflatten(structure, row), constants) for row in rows]

@@ -11,28 +11,26 @@ from jax import Array
 
 from jaxopt_rbo.linalg.branching import while_loop
 from jaxopt_rbo.linalg.cg import Operator
-from jaxopt_rbo.linalg.curvature import DENSE_LIMIT
 from jaxopt_rbo.linalg.dense import matmul
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.face import Face
 
 
 def step_among_kinks(
-    x: Face, gradient: Array, newton: Operator, rates: Array, is_dense: bool
+    x: Face, gradient: Array, newton: Operator, rates: Array, follows: bool
 ) -> Array:
     """The step. Entries that a gradient step would take to a kink go there, and the rest on.
 
-    That is Bertsekas's two-metric rule. In a small problem or with a dense model it serves only for
-    groups, and other entries are followed from kink to kink.
+    That is Bertsekas's two-metric rule. It serves only for groups where other entries are followed
+    from kink to kink.
 
     Args:
         x: the face.
         gradient: the shortest subgradient.
         newton: the linear map from a gradient to its quasi-Newton step.
         rates: the size of a gradient step, for each entry.
-        is_dense: whether that map starts from a dense model.
+        follows: whether to, which takes a call of `newton` for each kink and a square matrix.
     """
-    follows = is_dense or gradient.size <= DENSE_LIMIT
     if follows and not x.kinks.has_groups:
         return _along_edges(x, gradient, newton)
     target, near = x.landing(-rates * gradient)

@@ -25,6 +25,7 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
+from jaxopt_rbo.manifolds.real_form import RealForm
 
 
 class SelfEvaluating(eqx.Module):
@@ -48,7 +49,9 @@ class SelfEvaluating(eqx.Module):
         layout = Layout.of(x, self.manifold, "params")
         if any(map(is_curved, layout.manifolds)):
             layout.require(x)
-        return without_modules(self.first_state(x))
+        form = RealForm.of(x, layout)
+        solver = dataclasses.replace(self, manifold=form.manifolds(layout))
+        return without_modules(solver.first_state(form.encode(x)))
 
     def optax_update(
         self,
@@ -68,7 +71,8 @@ class SelfEvaluating(eqx.Module):
         goal = Goal(bind_keywords(value_fn, extra_args), "value_fn", has_aux)
         start = Start(as_params(params, "params"), self.manifold, "params", *nonsmooth)
         solver = dataclasses.replace(self, manifold=None)
-        return run_program(_update, [goal], [start], as_args(args), solver, state)
+        moves, state = run_program(_update, [goal], [start], as_args(args), solver, state)
+        return start.form().decode(moves), state
 
 
 def _update(

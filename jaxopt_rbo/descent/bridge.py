@@ -23,10 +23,12 @@ from jaxopt_rbo.descent.rules import as_transformation
 from jaxopt_rbo.linalg.dense import is_half, norm, widened
 from jaxopt_rbo.linalg.meshes import in_automatic_axes, in_turn, spec_of
 from jaxopt_rbo.loop.inputs import require_floats
+from jaxopt_rbo.loop.symmetry import as_quotients
 from jaxopt_rbo.manifolds.base import ROUGH_TOLERANCE, Frame, Manifold, is_false, roughly
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, Sealed, variables_of
 from jaxopt_rbo.manifolds.packing import Packing
+from jaxopt_rbo.manifolds.real_form import RealForm, conjugated
 from jaxopt_rbo.programs.cache import call_compiled
 
 _PASSING_WRAPPERS = "._accumulation", "._combining", "._conditionality", "._inject", "._masking"
@@ -45,6 +47,8 @@ def riemannian(
     `tx` sees each Riemannian gradient in orthonormal coordinates, so its clipping and its momentum
     are in the manifold's metric. Its step is retracted, and the update is the displacement, for
     `optax.apply_updates`. So put clipping and schedules inside. Euclidean leaves are left to `tx`.
+
+    Pass complex gradients as `jax.grad` gives them: they are conjugated here, for every leaf.
 
     A weight that has drifted slightly off its manifold is brought back. One that is far off raises,
     or under `jit` gets an update of NaN. Weights in half precision are stepped in float32.
@@ -110,8 +114,8 @@ class Riemannian(eqx.Module):
 
     def init(self, params: PyTree) -> optax.OptState:
         require_floats(params, "params")
+        params, _, manifolds, labels = self._curved(params)
         (leaves, structure), residuals = jax.tree.flatten(params), []
-        manifolds, labels = self._curved(params)
         if manifolds:
             _refuse_wrappers(params)
         for i, manifold in manifolds.items():
@@ -130,7 +134,8 @@ class Riemannian(eqx.Module):
             raise TypeError(
                 "rbo.riemannian needs the point: call update(gradients, state, params)."
             )
-        manifolds, labels = self._curved(params)
+        params, form, manifolds, labels = self._curved(params)
+        updates = form.encode(conjugated(updates))
         if not manifolds:
             return ask_rule(self.tx, updates, state, params, {}, extra_args)
         job = self.tx, manifolds, updates, state, params, extra_args
@@ -144,17 +149,26 @@ class Riemannian(eqx.Module):
             moves, state, is_near = _step_on_mesh(*job)
         if is_false(is_near):
             _report_drift(manifolds, labels, jax.tree.leaves(params))
-        return moves, state
+        return form.decode(moves), state
 
-    def _curved(self, params: PyTree) -> tuple[dict[int, Manifold], dict[int, str]]:
-        """The manifold and the label of each leaf that is not Euclidean, by its index."""
-        leaves = jax.tree.leaves(params)
+    def _curved(
+        self, params: PyTree
+    ) -> tuple[PyTree, RealForm, dict[int, Manifold], dict[int, str]]:
+        """The point in real form, the way back, and each curved leaf's manifold and label by index.
+
+        Complex Euclidean leaves stay complex, as optax has them.
+        """
         if not variables_of(params):
-            return {}, {}
+            return params, RealForm(), {}, {}
         layout = Layout.of(params, self.manifold, "params")
-        indices = [i for i, leaf in enumerate(leaves) if eqx.is_inexact_array(leaf)]
-        manifolds = {i: m for i, m in zip(indices, layout.manifolds, strict=True) if is_curved(m)}
-        return manifolds, dict(zip(indices, layout.labels, strict=True))
+        form = RealForm.of(params, layout).only_curved(layout)
+        # No objective is at hand to show that factors share a symmetry.
+        params, spaces = form.encode(params), as_quotients(form.manifolds(layout), False).manifolds
+        indices = [
+            i for i, leaf in enumerate(jax.tree.leaves(params)) if eqx.is_inexact_array(leaf)
+        ]
+        manifolds = {i: m for i, m in zip(indices, spaces, strict=True) if is_curved(m)}
+        return params, form, manifolds, dict(zip(indices, form.kept(layout.labels), strict=True))
 
 
 def _step_on_mesh(*job: Any) -> tuple[PyTree, optax.OptState, Array]:

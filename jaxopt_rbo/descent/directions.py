@@ -13,7 +13,7 @@ from jaxopt_rbo.descent.active_set import step_among_kinks
 from jaxopt_rbo.descent.lbfgs import Pairs
 from jaxopt_rbo.descent.oracle import Oracle
 from jaxopt_rbo.descent.state import State
-from jaxopt_rbo.linalg.curvature import Curvature
+from jaxopt_rbo.linalg.curvature import DENSE_LIMIT, Curvature
 from jaxopt_rbo.linalg.dense import divide, dot, norm
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.face import Face
@@ -97,8 +97,9 @@ class LBFGS(Direction):
 
         newton = functools.partial(pairs.direction_from, first_guess)
         if isinstance(state.x, Face):
+            follows = model.is_dense or state.gradient.size <= DENSE_LIMIT
             direction = step_among_kinks(
-                state.x, state.gradient, newton, scale * model.units() ** 2, model.is_dense
+                state.x, state.gradient, newton, scale * model.units() ** 2, follows
             )
         else:
             direction = newton(state.gradient)

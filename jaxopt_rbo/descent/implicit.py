@@ -20,6 +20,7 @@ from jaxopt_rbo._jaxprs.lanes import Together, run_lanes
 from jaxopt_rbo.descent.autodiff import NO_RULE, linearize, value_and_gradient
 from jaxopt_rbo.linalg.branching import when
 from jaxopt_rbo.linalg.cg import CGFlag, Operator, cg, probe
+from jaxopt_rbo.linalg.complex import real_entries
 from jaxopt_rbo.linalg.costs import FREE, Cost
 from jaxopt_rbo.linalg.curvature import Curvature, Hessian
 from jaxopt_rbo.linalg.dense import dot, noise
@@ -182,7 +183,8 @@ def _independent_jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
 def _spoiled(tree: PyTree, changes: PyTree, moves: PyTree, trusted: Array) -> PyTree:
     """The changes of a tree, which unless `trusted` are NaN wherever the moves are not zero."""
     # Random weights, so that the entries of a tangent do not cancel.
-    sums = [dot(noise(t.size, t.dtype).reshape(t.shape), t) for t in jax.tree.leaves(moves)]
+    reals = map(real_entries, jax.tree.leaves(moves), strict=True)
+    sums = [dot(noise(t.size, t.dtype).reshape(t.shape), t) for t in reals]
 
     def spoil(leaf: Array, change: Array | None) -> Array:
         change = jnp.zeros_like(leaf) if change is None else change

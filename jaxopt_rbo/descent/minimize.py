@@ -9,6 +9,7 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo._jaxprs.lanes import Together
 from jaxopt_rbo.descent.flat_rule import module_of
+from jaxopt_rbo.descent.gauss_newton import Residuals
 from jaxopt_rbo.descent.implicit import (
     Found,
     independent,
@@ -17,6 +18,7 @@ from jaxopt_rbo.descent.implicit import (
     on_bounds,
     run_frozen,
 )
+from jaxopt_rbo.descent.levenberg_marquardt import LateVerdict, LevenbergMarquardt
 from jaxopt_rbo.descent.objective import Objective
 from jaxopt_rbo.descent.rules import DistanceOverGradients
 from jaxopt_rbo.descent.settling import Settling
@@ -27,7 +29,7 @@ from jaxopt_rbo.descent.termination import GradientNorm, Termination
 from jaxopt_rbo.descent.verdict import Verdict
 from jaxopt_rbo.loop.driver import Limits
 from jaxopt_rbo.loop.solution import Solution
-from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program
 from jaxopt_rbo.loop.tracing import no_gradient
 
 
@@ -43,7 +45,7 @@ def run_minimize(
 ) -> Solution:
     settings = solver, termination, limits, goal.has_aux, history_steps, unrolled_steps
     solution = run_program(_minimize, [goal], [start], args, *settings)
-    return solution.replace(x=with_constants(solution.x, start.point))
+    return solution.replace(x=start.restored(solution.x))
 
 
 def _minimize(
@@ -55,9 +57,10 @@ def _minimize(
     history_steps: int | None,
     unrolled_steps: int | None,
 ) -> Solution:
-    objective = Objective(statement.interleaved(termination is None and takes_any_order(solver)))
+    kind = Residuals if isinstance(solver, LevenbergMarquardt) else Objective
+    objective = kind(statement.interleaved(termination is None and takes_any_order(solver)))
     if solver.needs_gradient and not objective.has_gradient:
-        raise no_gradient("fn", "x")
+        raise no_gradient("residuals" if kind is Residuals else "fn", "x")
     if termination is not None:
         rule = termination
     elif solver.takes_batches and statement.batches is not None:
@@ -65,7 +68,7 @@ def _minimize(
         if _is_dog(solver) and unrolled_steps is None:
             rule = Settling(rule, may_stop=limits.tol is None or objective.whole is None)
     elif limits.tol is None:
-        rule = Verdict()
+        rule = LateVerdict() if kind is Residuals else Verdict()
     else:
         steers = solver.is_preconditioned and repays(
             objective, sum(a.size for a in objective.start)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import PyTree
 
 from jaxopt_rbo.descent.flat_rule import CurvedPoint, located
+from jaxopt_rbo.linalg.complex import real_entries
 from jaxopt_rbo.linalg.dense import divide, norm, safe_sqrt
 from jaxopt_rbo.linalg.meshes import in_automatic_axes, varied, varying_along, varying_axes
 from jaxopt_rbo.loop.saving import unshared
@@ -150,11 +151,11 @@ def _way(point: Array | CurvedPoint, start: Array) -> tuple[Array, Array]:
     """The squared distance from the start, and coordinates as large as the point."""
     if isinstance(point, CurvedPoint):
         return point.manifold.squared_gap(start, point.point).sum(), point.extent()
-    return jnp.sum((point - start) ** 2), point
+    return jnp.sum(real_entries(point - start) ** 2), point
 
 
 def _zero_for(params: PyTree) -> Array:
-    return jnp.zeros((), jnp.result_type(jnp.float32, *variables_of(params)))
+    return jnp.zeros((), jnp.finfo(jnp.result_type(jnp.float32, *variables_of(params))).dtype)
 
 
 def _length(tree: PyTree) -> Array:
@@ -166,4 +167,8 @@ def _length(tree: PyTree) -> Array:
         dtype = jnp.result_type(jnp.float32, *{jnp.result_type(leaf) for leaf in leaves})
         return norm(jnp.stack([norm(jnp.asarray(leaf, dtype)) for leaf in leaves]))
 
-    return in_automatic_axes(length, (jax.tree.leaves(tree),), lambda _: PartitionSpec())
+    return in_automatic_axes(
+        length,
+        ([*map(real_entries, jax.tree.leaves(tree), strict=True)],),
+        lambda _: PartitionSpec(),
+    )

@@ -68,7 +68,8 @@ def smooth(
         Layout.of(x, manifold, "x").require(x)
     count = int(as_count(samples, "samples", least=1))
     goal, start = Goal(fn, "fn", takes_t=estimator == "exact"), Start(x, manifold, "x")
-    return run_program(_smooth, [goal], [start], as_args(args), t, estimator, count, as_key(key))
+    found = run_program(_smooth, [goal], [start], as_args(args), t, estimator, count, as_key(key))
+    return found._replace(gradient=start.form().decode(found.gradient))
 
 
 def _smooth(statement: Statement, t: Array, estimator: str, samples: int, key: Array) -> Smoothed:

@@ -24,16 +24,21 @@ def scan[Carry](step: Callable[..., Any], start: Carry, rows: Any = None, **opti
     return jax.lax.scan(_varying(step), varied(start), rows, **options)
 
 
-def in_groups[Result](fn: Callable[[Array], Result], rows: Array, most: int = 64) -> Result:
+def in_groups[Result](fn: Callable[[Any], Result], rows: Any, most: int = 64) -> Result:
     """`fn(rows)` for a function that treats each row alone, with the memory of `most` rows.
 
     The last group is padded, since `lax.map` would compile `fn` again for a remainder.
     """
-    if (groups := -(-len(rows) // most)) <= 1:
+    count = len(jax.tree.leaves(rows)[0])
+    if (groups := -(-count // most)) <= 1:
         return fn(rows)
-    padded = jnp.pad(rows, [(0, -len(rows) % groups), (0, 0)], "edge")
-    results = jax.lax.map(fn, padded.reshape(groups, -1, rows.shape[1]))
-    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[: len(rows)], results)
+
+    def grouped(a: Array) -> Array:
+        padded = jnp.concatenate([a, jnp.broadcast_to(a[-1:], (-count % groups, *a.shape[1:]))])
+        return padded.reshape(groups, len(padded) // groups, *a.shape[1:])
+
+    results = jax.lax.map(fn, jax.tree.map(grouped, rows))
+    return jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2)[:count], results)
 
 
 def cond(condition: Any, if_true: Callable[..., Any], if_false: Any, *operands: Any) -> Any:

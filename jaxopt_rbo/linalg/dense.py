@@ -131,7 +131,14 @@ def scramble(bits: Array, finish: bool = True) -> Array:
 
 
 def as_real(value: ArrayLike, name: str) -> Array:
-    """`value` as a float32 or float64 array. Lists and integers are converted."""
+    """`as_inexact`, for what cannot be complex."""
+    if jnp.iscomplexobj(array := as_inexact(value, name)):
+        raise TypeError(f"{name} has dtype {array.dtype}, but must be real. Take .real or abs.")
+    return array
+
+
+def as_inexact(value: ArrayLike, name: str) -> Array:
+    """`value` as an array of single or double precision. Lists and integers are converted."""
     on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
     if on_host and isinstance(value, np.ndarray | np.generic | list | int):
         # JAX's own conversion wraps large integers, and can miss a change made in place.
@@ -145,11 +152,11 @@ def as_real(value: ArrayLike, name: str) -> Array:
         array = jnp.copy(array)  # JAX 0.12 cannot hand a NumPy array under `vmap` to a custom rule.
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array.astype(float)
-    if array.dtype not in (jnp.float32, jnp.float64):
-        is_complex = jnp.issubdtype(array.dtype, jnp.complexfloating)
-        cast = "Cast it to float32; on a curved manifold M, take M.nearest(x)"
-        fix = "Split it into real and imaginary parts" if is_complex else cast
-        raise TypeError(f"{name} has dtype {array.dtype}; only float32 and float64 work. {fix}.")
+    if jnp.finfo(array.dtype).bits < 32:
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; only single and double precision work. Cast it to "
+            "float32; on a curved manifold M, take M.nearest(x)."
+        )
     return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array
 
 
@@ -158,5 +165,5 @@ def is_half(value: Any) -> bool:
 
 
 def widened(value: Any, name: str) -> Array:
-    """`as_real`, which also takes half precision, to float32."""
-    return as_real(value.astype(jnp.float32) if is_half(value) else value, name)
+    """`as_inexact`, which also takes half precision, to float32."""
+    return as_inexact(value.astype(jnp.float32) if is_half(value) else value, name)

@@ -80,6 +80,24 @@ def _gram_schmidt(a: Array) -> Array:
     return jnp.moveaxis(jnp.stack(done), (0, 1), (-1, -2))
 
 
+def inverse_root(rows: Array, shift: Array) -> Array:
+    """W with `W^T W` the inverse of `rows @ rows.T + shift I`, for rows no longer than about 1.
+
+    It comes from a QR factorisation, which keeps the digits that the product would square away.
+    Where the product is well conditioned, its Cholesky factor is as good and much quicker.
+    """
+    identity = jnp.eye(len(rows), dtype=rows.dtype)
+
+    def by_qr(_: Array) -> Array:
+        triangle = jnp.linalg.qr(jnp.concatenate([rows, jnp.sqrt(shift) * identity], 1).T, "r")
+        return solve_lower(triangle.T, identity)
+
+    gram = matmul(rows, rows.T) + shift * identity
+    quick = solve_lower(jnp.linalg.cholesky(gram, symmetrize_input=False), identity)
+    # The trace of the inverse bounds the condition number, and so the relative error.
+    return when(~(jnp.finfo(rows.dtype).eps * jnp.sum(quick**2) < 1e-3), by_qr, quick)
+
+
 def lyapunov(a: Spectrum, b: Array) -> Array:
     """Solve `a z + z a = b`. Components that a singular `a` leaves open are zero."""
 

@@ -1,38 +1,42 @@
-"""Functions of symmetric matrices.
+"""Functions of symmetric and Hermitian matrices.
 
-All act on the last two axes, use the symmetric part of their input, and have right derivatives of
+All act on the last two axes, use the Hermitian part of their input, and have right derivatives of
 every order, in forward and reverse mode, also where eigenvalues repeat. A matrix outside a
 function's domain gives NaN.
 """
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxopt_rbo.linalg.dense import as_real, eye_like, sym
+from jaxopt_rbo.linalg.complex import from_blocks, from_parts, is_complex, to_blocks, to_parts
+from jaxopt_rbo.linalg.dense import as_inexact, eye_like, sym
 from jaxopt_rbo.linalg.frechet import Spectrum
 from jaxopt_rbo.linalg.scalar_functions import Exp, Floor, InverseSqrt, Log, ScalarFunction, Sqrt
 
 
 def logm(a: ArrayLike) -> Array:
     """The logarithm of a positive-definite matrix."""
-    return _apply(Log(), _square(a))
+    return _as_if_real(functools.partial(_apply, Log()), a)
 
 
 def expm(a: ArrayLike) -> Array:
     """The exponential of a symmetric matrix."""
-    return _apply(Exp(), _square(a))
+    return _as_if_real(functools.partial(_apply, Exp()), a)
 
 
 def sqrtm(a: ArrayLike) -> Array:
     """The positive-definite square root of a positive-definite matrix."""
-    return _apply(Sqrt(), _square(a))
+    return _as_if_real(functools.partial(_apply, Sqrt()), a)
 
 
 def invsqrtm(a: ArrayLike) -> Array:
     """The inverse of `sqrtm(a)`."""
-    return _apply(InverseSqrt(), _square(a))
+    return _as_if_real(functools.partial(_apply, InverseSqrt()), a)
 
 
 def powm(a: ArrayLike, power: ArrayLike) -> Array:
@@ -40,21 +44,26 @@ def powm(a: ArrayLike, power: ArrayLike) -> Array:
 
     A Python integer as `power` works for any symmetric matrix.
     """
-    a = _square(a)
-    if isinstance(power, int):
-        with jax.default_matmul_precision("highest"):
-            return jnp.linalg.matrix_power(sym(a), power)
-    return _power(a, _scalar(power, "power", a))
+
+    def raised(a: Array) -> Array:
+        if isinstance(power, int):
+            with jax.default_matmul_precision("highest"):
+                return jnp.linalg.matrix_power(sym(a), power)
+        return _power(a, _scalar(power, "power", a))
+
+    return _as_if_real(raised, a)
 
 
 def clip_eigenvalues(
     a: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None
 ) -> Array:
     """The nearest symmetric matrix with eigenvalues in [min, max]; differentiable in the bounds."""
-    a = _square(a)
-    low = None if min is None else _scalar(min, "min", a)
-    high = None if max is None else _scalar(max, "max", a)
-    return _clip(a, low, high)
+
+    def clipped(a: Array) -> Array:
+        low = None if min is None else _scalar(min, "min", a)
+        return _clip(a, low, None if max is None else _scalar(max, "max", a))
+
+    return _as_if_real(clipped, a)
 
 
 @jax.jit
@@ -85,11 +94,11 @@ def _floor(spectrum: Spectrum, threshold: Array) -> Spectrum:
     return floored._replace(matrix=floored.matrix + shift)
 
 
-def _square(a: ArrayLike) -> Array:
-    a = as_real(a, "a")
+def _as_if_real(fn: Callable[[Array], Array], a: ArrayLike) -> Array:
+    a = as_inexact(a, "a")
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"a must hold square matrices on its last two axes, got shape {a.shape}.")
-    return a
+    return from_parts(from_blocks(fn(to_blocks(to_parts(a))))) if is_complex(a) else fn(a)
 
 
 def _scalar(value: ArrayLike, name: str, like: Array) -> Array:

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import PyTree
 
+from jaxopt_rbo.linalg.complex import is_complex
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.kinks import Nonsmooth
 from jaxopt_rbo.manifolds.layout import Layout, is_number_list, penalties_of, variables_of
-from jaxopt_rbo.manifolds.penalties import require_separable
+from jaxopt_rbo.manifolds.penalties import L1, GroupL1, require_separable
 from jaxopt_rbo.manifolds.sparse_stiefel import MAX_COLUMNS
 from jaxopt_rbo.manifolds.sphere import Sphere
 from jaxopt_rbo.manifolds.stiefel import Stiefel
@@ -34,6 +35,10 @@ def as_nonsmooth(
         if one is None:
             continue
         one.check_shape(x.shape, label)
+        if is_complex(x) and (type(one) is not L1 or is_curved(manifold)):
+            raise ValueError(
+                f"{label} is complex, so its {prefix}penalty can only be a Euclidean L1."
+            )
         require_separable(one, x.shape)
         if is_curved(manifold) and type(manifold) not in (Sphere, Stiefel):
             raise ValueError(
@@ -46,6 +51,9 @@ def as_nonsmooth(
                 f"{label} has {min(x.shape[-2:])}."
             )
     lows, highs = (list(map(_like, side, leaves, strict=True)) for side in (lows, highs))
+    # The modulus of a complex entry is the norm of its parts.
+    pairs = zip(penalties, leaves, strict=True)
+    penalties = tuple(GroupL1(one.weight) if one and is_complex(x) else one for one, x in pairs)  # type: ignore[attr-defined]
     return Nonsmooth(lows, highs, penalties)
 
 
@@ -61,6 +69,7 @@ def checked_bounds(
         )
     lows = for_each_leaf(bounds[0], point, f"{name}[0]", -np.inf, whole, _PAIRS_HINT)
     highs = for_each_leaf(bounds[1], point, f"{name}[1]", np.inf, whole, _PAIRS_HINT)
+    leaves = variables_of(point)
     for k, (manifold, label) in enumerate(zip(layout.manifolds, layout.labels, strict=True)):
         low, high = lows[k], highs[k]
         known = concrete([low, high])
@@ -68,17 +77,19 @@ def checked_bounds(
             raise ValueError(
                 f"{name} is (low, high), but for {label} {low} is not below {high}. {_PAIRS_HINT}"
             )
-        if not is_curved(manifold):
+        if not (is_curved(manifold) or is_complex(leaves[k])):
             continue
-        kind = type(manifold).__name__
-        if signs_on_spheres and type(manifold) is Sphere:
+        kind = "complex" if is_complex(leaves[k]) else f"on {type(manifold).__name__}"
+        if signs_on_spheres and kind == "on Sphere":
             if not all(np.all(_keeps_signs(side)) for side in known):
                 raise ValueError(f"{label} is on Sphere, so its {name} can only be 0 or None.")
             if len(known) < 2:
                 # No start lies within a bound of NaN, so the same mistake becomes a status.
                 lows[k], highs[k] = (jnp.where(_keeps_signs(a), a, jnp.nan) for a in (low, high))
         elif len(known) < 2 or np.any(np.isfinite(low) | np.isfinite(high)):
-            raise ValueError(f"{label} is on {kind}, so it cannot have {name}.")
+            raise ValueError(f"{label} is {kind}, so it cannot have {name}.")
+        else:
+            lows[k], highs[k] = np.array(-np.inf), np.array(np.inf)
     return lows, highs
 
 
@@ -91,7 +102,7 @@ def require_within(bounds: Any, point: PyTree, layout: Layout, prefix: str = "")
 
 def require_inside(x: Array, low: Any, high: Any, label: str) -> None:
     """Raise for a concrete point outside concrete bounds."""
-    if len(known := concrete([x, low, high])) == 3:
+    if len(known := concrete([x, low, high])) == 3 and not is_complex(x):
         at, low, high = known
         if np.any((at < low.astype(x.dtype)) | (at > high.astype(x.dtype))):
             raise ValueError(f"{label} = {at} lies outside the bounds {low} to {high}.")
@@ -142,7 +153,7 @@ def _for_leaf(value: Any, default: float, leaf: Array) -> Any:
 
 def _like(side: Any, x: Array) -> Any:
     with np.errstate(over="ignore"):  # A bound beyond the range of float32 is none.
-        return side.astype(x.dtype)
+        return side.astype(jnp.finfo(x.dtype).dtype)
 
 
 def _keeps_signs(side: Any) -> Any:

@@ -30,11 +30,20 @@ from jaxopt_rbo.linalg.meshes import (
 from jaxopt_rbo.loop.batches import Batches
 from jaxopt_rbo.loop.inputs import check_function
 from jaxopt_rbo.loop.nonsmooth import as_nonsmooth, require_within
+from jaxopt_rbo.loop.squares import Loss, SumOfSquares
 from jaxopt_rbo.loop.status import Status
-from jaxopt_rbo.loop.tracing import call_objective, call_stateful, check_signature, full_precision
+from jaxopt_rbo.loop.symmetry import with_symmetry_checked
+from jaxopt_rbo.loop.tracing import (
+    call_objective,
+    call_residuals,
+    call_stateful,
+    check_signature,
+    full_precision,
+)
 from jaxopt_rbo.manifolds.interleaving import Interleaving
 from jaxopt_rbo.manifolds.kinks import Nonsmooth
 from jaxopt_rbo.manifolds.layout import Assigned, Layout, variables_of
+from jaxopt_rbo.manifolds.real_form import RealForm
 from jaxopt_rbo.programs.cache import call_compiled
 from jaxopt_rbo.programs.traced import Traced
 
@@ -54,6 +63,17 @@ class Start(NamedTuple):
     def layout(self) -> Layout:
         return Layout.of(self.point, self.manifold, self.name)
 
+    def form(self) -> RealForm:
+        return RealForm.of(self.point, self.layout())
+
+    def variables(self) -> PyTree:
+        """The point as a program sees it."""
+        return self.form().encode(eqx.filter(self.point, eqx.is_inexact_array))
+
+    def restored(self, variables: PyTree) -> PyTree:
+        """A program's point, in the form of the user's."""
+        return with_constants(self.form().decode(variables), self.point)
+
     def given(self, x: PyTree, *args: Any) -> Start:
         """With the bounds and the penalty that this x sets."""
 
@@ -67,17 +87,23 @@ class Start(NamedTuple):
         return self._replace(bounds=bounds, penalty=penalty)
 
     def nonsmooth(self) -> Nonsmooth | None:
+        """For the variables of the point's real form."""
         if self.bounds is None and self.penalty is None:
             return None
-        return as_nonsmooth(self.bounds, self.penalty, self.point, self.layout(), self.prefix)
+        form = RealForm.of(self.point, layout := self.layout())
+        lows, highs, penalties = as_nonsmooth(
+            self.bounds, self.penalty, self.point, layout, self.prefix
+        )
+        return Nonsmooth(form.settings(lows), form.settings(highs), tuple(form.kept(penalties)))
 
     def clipped(self) -> Start:
         """With the point moved inside its bounds."""
         if (given := self.nonsmooth()) is None:
             return self
-        rows = zip(variables_of(self.point), given.lows, given.highs, strict=True)
+        leaves, structure = jax.tree.flatten(self.variables())
+        rows = zip(leaves, given.lows, given.highs, strict=True)
         leaves = [jnp.clip(*jnp.broadcast_arrays(*row)) for row in rows]
-        return self._replace(point=self.layout().rebuild(leaves))
+        return self._replace(point=self.restored(jax.tree.unflatten(structure, leaves)))
 
     def require(self) -> None:
         """Raise if the point is concrete, and off its manifold or outside its bounds."""
@@ -102,6 +128,8 @@ class Goal(NamedTuple):
     """Arrays that it takes after the points."""
     updates_state: bool = False
     """Whether it returns the next `model_state` as its second output."""
+    loss: Loss | None = None
+    """With one, it returns residuals."""
 
 
 class Helper(eqx.Module):
@@ -127,7 +155,7 @@ class Statement(eqx.Module):
     batches: tuple[Batches | None, ...] | None
     """Those of each objective; None if none has any."""
     points: tuple[PyTree, ...]
-    """With None for all that is not a variable."""
+    """In their `RealForm`, with None for all that is not a variable."""
     manifolds: tuple[Assigned, ...]
     sharded_axes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     """For each variable of each point, the axis along which it is most likely to be sharded."""
@@ -160,7 +188,11 @@ def statement_of(
         check_signature(goal.fn, goal.name, leading, len(args))
     layouts = [start.layout() for start in starts]
     constants = [layout.constants for layout in layouts]
-    points = tuple(eqx.filter(start.point, eqx.is_inexact_array) for start in starts)
+    forms = [RealForm.of(s.point, layout) for s, layout in zip(starts, layouts, strict=True)]
+    points = tuple(
+        form.encode(eqx.filter(start.point, eqx.is_inexact_array))
+        for start, form in zip(starts, forms, strict=True)
+    )
     t = np.zeros((), jnp.result_type(*variables_of(points)))
 
     def traced(fn: Callable[..., Any], inputs: tuple[Any, ...], count: int) -> Traced:
@@ -168,15 +200,18 @@ def statement_of(
 
         def call(*values: Any) -> Any:
             *inputs, constants, args = values
-            whole = map(eqx.combine, inputs[:count], constants[:count], strict=True)
+            given = map(RealForm.decode, forms[:count], inputs[:count], strict=True)
+            whole = map(eqx.combine, given, constants[:count], strict=True)
             return fn(*whole, *inputs[count:], *args)
 
         return Traced.with_rules(call, inputs, constants, args)
 
+    def after_points(goal: Goal, batch: PyTree) -> tuple[Any, ...]:
+        return *[t] * goal.takes_t, *[state] * (state is not None), *[batch] * has_batches
+
     def objective(goal: Goal, source: Batches | None) -> Traced:
-        batch = [source and source.example()] * has_batches
-        inputs = (*points, *[t] * goal.takes_t, *[state] * (state is not None), *batch)
-        return traced(functools.partial(_scalar, goal), inputs, len(points))
+        inputs = (*points, *after_points(goal, source and source.example()))
+        return traced(functools.partial(_checked, goal), inputs, len(points))
 
     def helper(node: Any) -> Any:
         if not isinstance(node, Helper):
@@ -185,7 +220,20 @@ def statement_of(
         check_signature(node.fn, node.name, tuple(names), len(args))
         given = {"x": points[0], "t": t, "batch": batches[0] and batches[0].example()}
         inputs = tuple(given.get(name, points[-1]) for name in names)
-        return traced(node.fn, inputs, 1 + ("y" in names))
+        vectors = {k for k, name in enumerate(names) if name not in (*given, "y")}
+
+        def call(*values: Any) -> Any:
+            """Beside y, a helper's result is a point or a tangent vector there."""
+            decoded = (forms[-1].decode(a) if k in vectors else a for k, a in enumerate(values))
+            result = node.fn(*decoded)
+            return forms[-1].encode(result) if len(forms) > 1 else result
+
+        return traced(call if forms[-1].paths else node.fn, inputs, 1 + ("y" in names))
+
+    def extras() -> list[tuple[Any, ...]]:
+        """Each objective's inputs after the points, with its first batch."""
+        firsts = (source and source.at(jnp.int32(0)) for source in batches)
+        return list(map(after_points, goals, firsts, strict=True))
 
     def lower_nonsmooth(x: PyTree, *args: Any) -> Nonsmooth | None:
         return starts[1].given(x, *args).nonsmooth()
@@ -214,10 +262,15 @@ def statement_of(
             first.nonsmooth(),
             traced(lower_nonsmooth, points[:1], 1) if follows else None,
         )
-    manifolds = tuple(Assigned(layout.manifolds) for layout in layouts)
+        scalars = tuple(
+            f if goal.loss is None else SumOfSquares(f, goal.loss)
+            for goal, f in zip(goals, objectives, strict=True)
+        )
+        assigned = list(map(RealForm.manifolds, forms, layouts, strict=True))
+        manifolds = with_symmetry_checked(assigned, points, scalars, extras)
     sharded = tuple(tuple(map(sharded_axis, variables_of(point))) for point in points)
     statement = Statement(
-        objectives, batches if has_batches else None, points, manifolds, sharded, state, nonsmooth
+        scalars, batches if has_batches else None, points, manifolds, sharded, state, nonsmooth
     )
     return statement, settings
 
@@ -229,10 +282,11 @@ def require_start(status: Array, *starts: Start) -> None:
             start.require()
 
 
-def _scalar(goal: Goal, *inputs: Any) -> Any:
+def _checked(goal: Goal, *inputs: Any) -> Any:
     if goal.updates_state:
         return call_stateful(goal.fn, inputs, goal.name, goal.model_state)
-    return call_objective(goal.fn, inputs, goal.name, goal.has_aux)
+    call = call_objective if goal.loss is None else call_residuals
+    return call(goal.fn, inputs, goal.name, goal.has_aux)
 
 
 def run_program[Result](

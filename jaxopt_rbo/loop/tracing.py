@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.linalg.dense import as_real
+from jaxopt_rbo.linalg.dense import as_inexact, as_real
 from jaxopt_rbo.loop.inputs import check_function
 from jaxopt_rbo.programs.descriptions import signature_of
 
@@ -44,7 +44,41 @@ def check_signature(fn: Any, name: str, leading: tuple[str, ...], extra: int) ->
 def call_objective(
     fn: Callable[..., Any], inputs: tuple[Any, ...], name: str, has_aux: bool = False
 ) -> tuple[Array, PyTree]:
-    """The scalar value and the aux. An error in `fn` gets a note of what it was called with."""
+    """The scalar value and the aux."""
+    value, aux = _call(fn, inputs, name, has_aux)
+    if not eqx.is_array_like(value):
+        hint = _SECOND_VALUES.get(name, _AUX) if _is_pair(value) else ""
+        raise TypeError(f"{name} must return a scalar, got {type(value).__name__}.{hint}")
+    value = as_real(value, f"The result of {name}")
+    if value.size != 1:
+        raise ValueError(
+            f"{name} must return a scalar, got shape {value.shape}. Sum or average it."
+        )
+    return value.reshape(()), aux
+
+
+def call_residuals(
+    fn: Callable[..., Any], inputs: tuple[Any, ...], name: str, has_aux: bool = False
+) -> tuple[list[Array], PyTree]:
+    """The residuals, as a vector for each array of them; and the aux."""
+    residuals, aux = _call(fn, inputs, name, has_aux)
+    leaves = jax.tree.leaves(residuals)
+    if not all(map(eqx.is_array_like, leaves)) or not sum(map(jnp.size, leaves)):
+        raise TypeError(
+            f"{name} must return an array that is not empty, or a pytree of arrays; got "
+            f"{eqx.tree_pformat(residuals)}."
+        )
+    return [as_inexact(leaf, f"The result of {name}").ravel() for leaf in leaves], aux
+
+
+def _is_pair(output: Any) -> bool:
+    return isinstance(output, tuple | list) and len(output) == 2
+
+
+def _call(
+    fn: Callable[..., Any], inputs: tuple[Any, ...], name: str, has_aux: bool
+) -> tuple[Any, PyTree]:
+    """The two outputs. An error in `fn` gets a note of what it was called with."""
     try:
         output = fn(*inputs)
     except Exception as error:
@@ -56,19 +90,9 @@ def call_objective(
                 "cannot trace it, use rbo.ask_tell, or rbo.search outside jit and without batches."
             )
         raise
-    is_pair = isinstance(output, tuple | list) and len(output) == 2
-    if has_aux and not is_pair:
+    if has_aux and not _is_pair(output):
         raise TypeError(f"With has_aux=True, {name} must return a pair (value, aux).")
-    value, aux = output if has_aux else (output, None)
-    if not eqx.is_array_like(value):
-        hint = _SECOND_VALUES.get(name, _AUX) if is_pair else ""
-        raise TypeError(f"{name} must return a scalar, got {type(value).__name__}.{hint}")
-    value = as_real(value, f"The result of {name}")
-    if value.size != 1:
-        raise ValueError(
-            f"{name} must return a scalar, got shape {value.shape}. Sum or average it."
-        )
-    return value.reshape(()), aux
+    return tuple(output) if has_aux else (output, None)
 
 
 def call_stateful(
@@ -78,7 +102,7 @@ def call_stateful(
 
     def checked(*inputs: Any) -> Any:
         output = fn(*inputs)
-        if not (isinstance(output, tuple | list) and len(output) == 2):
+        if not _is_pair(output):
             raise TypeError(f"With a model_state, {name} must return a pair (value, next state).")
         return output
 

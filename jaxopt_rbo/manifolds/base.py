@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -15,6 +15,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxopt_rbo.linalg.complex import from_parts, is_complex, to_parts
 from jaxopt_rbo.linalg.dense import beside, dot, is_half, safe_sqrt, widened
 from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.linalg.meshes import in_automatic_axes, spec_of
@@ -25,6 +26,9 @@ Shape = tuple[int, ...]
 ROUGH_TOLERANCE = 2**-5
 """Four times what bfloat16 can do to a product of two entries."""
 _ROUGH = jax.make_user_context(False)
+_ARRAYS = ("x", "y", "u", "v")
+_NO_POINT = ("contains", "dist", "frame", "inner", "norm", "squared_dist", "squared_gap")
+"""The methods whose result is neither a point nor a tangent vector."""
 
 
 class Frame(eqx.Module):
@@ -77,6 +81,15 @@ class Frame(eqx.Module):
         """What the manifold's bending adds to the Hessian of a function with this gradient."""
         slope = jax.grad(lambda m: dot(euclidean, self.bend(m)))
         return jax.linearize(slope, jnp.zeros_like(self.point))[1]
+
+
+class Recast(NamedTuple):
+    """Another manifold, which does the work for points that are not one real array."""
+
+    manifold: Manifold
+    encode: Callable[[Any, str], Array]
+    """Takes a point or a tangent vector, and its name."""
+    decode: Callable[[Array], Any]
 
 
 class Manifold(eqx.Module):
@@ -135,6 +148,17 @@ class Manifold(eqx.Module):
         """
         raise self._no_formula("the nearest point", "Define its method nearest.")
 
+    def in_parts(self) -> Manifold:
+        """The manifold of complex points, with their two parts on a new last axis."""
+        raise TypeError(
+            f"{type(self).__name__} takes only real points. Euclidean, Sphere, Stiefel, Grassmann, "
+            "SPD and ComplexCircle take complex ones."
+        )
+
+    def for_shape(self, shape: Any) -> tuple[Manifold, Shape]:
+        """The manifold that holds points of this shape in one array, and that array's shape."""
+        return self, tuple(np.atleast_1d(shape).tolist())
+
     def check_shape(self, shape: Shape, name: str) -> None:
         """Raise if an array of this shape cannot hold points."""
         if len(shape) < self.ndim:
@@ -163,7 +187,7 @@ class Manifold(eqx.Module):
         return safe_sqrt(self.inner(x, u, u))
 
     def gradient(self, x: Array, u: Array) -> Array:
-        """The Riemannian gradient of a function whose Euclidean gradient at x is u."""
+        """The Riemannian gradient of a function for which `jax.grad` gives u at x."""
         frame = self.frame(x)
         return frame.tangent(frame.project(frame.pull(u)))
 
@@ -198,6 +222,16 @@ class Manifold(eqx.Module):
         """A standard normal tangent vector at x."""
         frame = self.frame(x)
         return frame.tangent(frame.project(jax.random.normal(key, x.shape, x.dtype)))
+
+    def _recast(self, arguments: dict[str, Any]) -> Recast | None:
+        return self._as_complex() if is_complex(arguments) else None
+
+    def _as_complex(self) -> Recast:
+        return Recast(self.in_parts(), lambda z, name: to_parts(widened(z, name)), from_parts)
+
+    def _random_complex(self, key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+        real = jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).dtype
+        return from_parts(self.in_parts().random_point(key, (*shape, 2), real))
 
     def _sum(self, a: Array, keepdims: bool = False) -> Array:
         """Sum over the axes of one point."""
@@ -267,6 +301,14 @@ def _spec_beside(x: Array, result: Any) -> PartitionSpec:
     return PartitionSpec(*tuple(spec_of(x))[: result.ndim])
 
 
+def _through(recast: Recast, name: str, arguments: dict[str, Any]) -> Any:
+    if name == "gradient" and is_complex(arguments["u"]):
+        arguments["u"] = jnp.conj(widened(arguments["u"], "u"))
+    arguments |= {n: recast.encode(a, n) for n, a in arguments.items() if n in _ARRAYS}
+    result = getattr(recast.manifold, name)(**arguments)
+    return result if name in _NO_POINT else recast.decode(result)
+
+
 def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Callable[..., Any]:
     @functools.wraps(method)
     def converted(*args: Any, **kwargs: Any) -> Any:
@@ -276,10 +318,15 @@ def _converting(method: Callable[..., Any], signature: inspect.Signature) -> Cal
             arguments["key"] = as_key(arguments["key"], required=True)
         if (dtype := arguments.get("dtype")) is not None and is_half(np.empty(0, dtype)):
             return method(self, **(arguments | {"dtype": jnp.float32})).astype(dtype)
+        if dtype is not None and is_complex(np.empty(0, dtype)):
+            return self._random_complex(**arguments)
         if "x" not in arguments:
             return method(self, **arguments)
+        given = {name: a for name, a in arguments.items() if name in _ARRAYS}
+        if recast := self._recast(given):
+            return _through(recast, method.__name__, arguments)
         is_rough = is_half(arguments["x"])
-        arrays = {n: widened(a, n) for n, a in arguments.items() if n in ("x", "y", "u", "v")}
+        arrays = {n: widened(a, n) for n, a in given.items()}
         for name, array in arrays.items():
             self.check_shape(array.shape, name)
         _check_broadcast(arrays)

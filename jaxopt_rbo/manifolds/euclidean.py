@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
+from jaxopt_rbo.manifolds.realified import parts_in
 
 
 class Euclidean(EmbeddedManifold):
@@ -48,8 +49,11 @@ class Euclidean(EmbeddedManifold):
     def squared_dist(self, x: Array, y: Array) -> Array:
         return self._sum((y - x) ** 2)
 
-    def dimension(self, shape: Shape) -> int:
-        return math.prod(shape)
+    def in_parts(self) -> Manifold:
+        return Euclidean(axes=None if self.axes is None else self.axes + 1)
+
+    def dimension(self, shape: Shape, dtype: DTypeLike = float) -> int:
+        return parts_in(dtype) * math.prod(shape)
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
         return jax.random.normal(key, shape, dtype)

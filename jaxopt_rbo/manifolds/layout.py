@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from jaxtyping import PyTree
 
-from jaxopt_rbo.linalg.dense import as_real
+from jaxopt_rbo.linalg.dense import as_inexact
 from jaxopt_rbo.manifolds.base import Manifold
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import Euclidean
@@ -43,7 +43,7 @@ def as_point(tree: PyTree, name: str) -> PyTree:
         if isinstance(leaf, eqx.Module):
             return jax.tree.map_with_path(lambda p, a: convert((*path, *p), a, True), leaf)
         is_variable = eqx.is_inexact_array(leaf) if in_module else _is_numeric(leaf)
-        return as_real(leaf, _label(name, _names(path))) if is_variable else leaf
+        return as_inexact(leaf, _label(name, _names(path))) if is_variable else leaf
 
     return jax.tree.map_with_path(
         convert, tree, is_leaf=lambda node: isinstance(node, eqx.Module) or is_number_list(node)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.manifolds.base import Shape, just_above_zero
+from jaxopt_rbo.manifolds.base import Manifold, Shape, just_above_zero
 from jaxopt_rbo.manifolds.euclidean import Euclidean
 
 
@@ -18,6 +18,9 @@ class Positive(Euclidean):
     """
 
     requirement = "its entries must be positive"
+
+    def in_parts(self) -> Manifold:
+        return Manifold.in_parts(self)
 
     def contains(self, x: Array) -> Array:
         return self._sum(~((x > 0) & jnp.isfinite(x))) == 0

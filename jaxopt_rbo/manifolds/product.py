@@ -1,6 +1,7 @@
 """The operations of a manifold, on pytrees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxopt_rbo.linalg.keys import as_key
 from jaxopt_rbo.manifolds.base import roughly
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout, ManifoldTree, as_point, variables_of
+from jaxopt_rbo.manifolds.real_form import RealForm
 
 
 class Product(ManifoldTree):
@@ -73,8 +75,11 @@ class Product(ManifoldTree):
     def random_tangent(self, key: Array, x: PyTree) -> PyTree:
         key, x = as_key(key, required=True), as_point(x, "x")
         layout, leaves = Layout.of(x, self.manifold, "x"), variables_of(x)
-        rows = zip(layout.manifolds, jax.random.split(key, len(leaves)), leaves, strict=True)
-        return layout.tangent_tree([manifold.random_tangent(k, a) for manifold, k, a in rows])
+        keys = jax.random.split(key, len(leaves))
+        draws = _each(
+            x, layout, lambda k, manifold, a: manifold.random_tangent(keys[k], a), [leaves]
+        )
+        return layout.tangent_tree(draws)
 
     def _map(self, method: str, x: PyTree, *others: PyTree) -> tuple[Layout, list[Array]]:
         x = as_point(x, "x")
@@ -82,8 +87,21 @@ class Product(ManifoldTree):
         columns = [variables_of(as_point(tree, "an argument")) for tree in (x, *others)]
         if any(len(column) != len(layout.manifolds) for column in columns):
             raise ValueError(f"Each argument of {method} must have the structure of x.")
-        rows = zip(layout.manifolds, *columns, strict=True)
-        return layout, [getattr(manifold, method)(*leaves) for manifold, *leaves in rows]
+        return layout, _each(x, layout, lambda k, m, *arrays: getattr(m, method)(*arrays), columns)
+
+
+def _each(
+    x: PyTree, layout: Layout, call: Callable[..., Any], columns: list[list[Array]]
+) -> list[Array]:
+    """`call(index, manifold, *arrays)` for each variable of x. A pair of factors goes together."""
+    partners, results = RealForm.of(x, layout).partners, {}
+    for k, manifold in enumerate(layout.manifolds):
+        if k in partners:
+            both = call(k, manifold, *((column[k], column[partners[k]]) for column in columns))
+            results[k], results[partners[k]] = both if type(both) is tuple else (both, 0 * both)
+        elif k not in results:
+            results[k] = call(k, manifold, *(column[k] for column in columns))
+    return [results[k] for k in sorted(results)]
 
 
 def _widened(x: PyTree) -> PyTree:

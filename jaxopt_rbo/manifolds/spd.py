@@ -17,6 +17,7 @@ from jaxopt_rbo.linalg.frechet import Spectrum
 from jaxopt_rbo.linalg.scalar_functions import Log, Sqrt
 from jaxopt_rbo.linalg.spectral import clip_eigenvalues, expm
 from jaxopt_rbo.manifolds.base import Frame, Manifold, Shape, membership_tolerance
+from jaxopt_rbo.manifolds.realified import Realified, parts_in
 
 
 class PositiveDefinite(Manifold):
@@ -44,21 +45,27 @@ class PositiveDefinite(Manifold):
     def project(self, x: Array, u: Array) -> Array:
         return sym(u)
 
-    def dimension(self, shape: Shape) -> int:
-        return math.prod(shape[:-1]) * (shape[-1] + 1) // 2
+    def dimension(self, shape: Shape, dtype: DTypeLike = float) -> int:
+        return math.prod(shape[:-1]) * (parts_in(dtype) * (shape[-1] - 1) + 2) // 2
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
-        # Scaled so that the condition number stays near 17 at any size.
         self.check_shape(shape, "the point")
-        return expm(jax.random.normal(key, shape, dtype) / math.sqrt(shape[-1]))
+        return self._from_normal(jax.random.normal(key, shape, dtype))
+
+    def _from_normal(self, draws: Array) -> Array:
+        # Scaled so that the condition number stays near 17 at any size.
+        return expm(draws / math.sqrt(draws.shape[-1]))
 
 
 class SPD(PositiveDefinite):
-    """Symmetric positive-definite matrices, with `<U, V> = tr(X^-1 U X^-1 V)`.
+    """Symmetric or Hermitian positive-definite matrices, with `<U, V> = tr(X^-1 U X^-1 V)`.
 
     The retraction is `X + U + U X^-1 U / 2` and `transport` is parallel transport. Float32 holds
     condition numbers up to about 1e6; beyond that use float64.
     """
+
+    def in_parts(self) -> Manifold:
+        return Realified(self)
 
     def frame(self, x: Array) -> _CholeskyFrame:
         return _CholeskyFrame(x, jnp.linalg.cholesky(x))

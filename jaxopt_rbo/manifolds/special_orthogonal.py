@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxopt_rbo.linalg.dense import eye_like, matmul, skew, sym
 from jaxopt_rbo.linalg.factorisations import polar
 from jaxopt_rbo.manifolds.angles import angle_over_sine
-from jaxopt_rbo.manifolds.base import Shape
+from jaxopt_rbo.manifolds.base import Manifold, Shape
 from jaxopt_rbo.manifolds.stiefel import Stiefel
 
 
@@ -20,6 +20,9 @@ class SpecialOrthogonal(Stiefel):
     """
 
     requirement = "it must be orthogonal with determinant 1"
+
+    def in_parts(self) -> Manifold:
+        return Manifold.in_parts(self)
 
     def check_shape(self, shape: Shape, name: str) -> None:
         self._check_square(shape, name)

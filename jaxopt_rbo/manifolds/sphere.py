@@ -9,12 +9,13 @@ from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import divide, row_dot, safe_sqrt
 from jaxopt_rbo.manifolds import angles
-from jaxopt_rbo.manifolds.base import Shape, membership_tolerance
+from jaxopt_rbo.manifolds.base import Manifold, Shape, membership_tolerance
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
+from jaxopt_rbo.manifolds.realified import Realified, parts_in
 
 
 class Sphere(EmbeddedManifold):
-    """Unit vectors along the last axis. A matrix is a stack of unit rows.
+    """Unit vectors along the last axis, real or complex. A matrix is a stack of unit rows.
 
     The retraction normalises, and `transport` is parallel transport. Between opposite points,
     which no single shortest path joins, `log` is NaN.
@@ -55,11 +56,17 @@ class Sphere(EmbeddedManifold):
         middle = x + y
         return self.project(y, u - middle * divide(2 * row_dot(middle, u), row_dot(middle, middle)))
 
-    def dimension(self, shape: Shape) -> int:
-        return math.prod(shape[:-1]) * (shape[-1] - 1)
+    def in_parts(self) -> Manifold:
+        return Realified(self)
+
+    def dimension(self, shape: Shape, dtype: DTypeLike = float) -> int:
+        return math.prod(shape[:-1]) * (parts_in(dtype) * shape[-1] - 1)
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
-        return _normalise(jax.random.normal(key, shape, dtype))
+        return self._from_normal(jax.random.normal(key, shape, dtype))
+
+    def _from_normal(self, draws: Array) -> Array:
+        return _normalise(draws)
 
 
 def _normalise(a: Array) -> Array:

@@ -11,8 +11,9 @@ from jax.typing import DTypeLike
 
 from jaxopt_rbo.linalg.dense import eye_like, matmul, sym, unfused
 from jaxopt_rbo.linalg.factorisations import polar, q_factor, qr
-from jaxopt_rbo.manifolds.base import Shape, membership_tolerance
+from jaxopt_rbo.manifolds.base import Manifold, Shape, membership_tolerance
 from jaxopt_rbo.manifolds.embedded import EmbeddedManifold
+from jaxopt_rbo.manifolds.realified import Realified, parts_in
 
 
 def by_columns(method: Callable[..., Array]) -> Callable[..., Array]:
@@ -32,7 +33,8 @@ class Stiefel(EmbeddedManifold):
     """Matrices with orthonormal columns, or if they are wide, rows; under the embedded metric.
 
     The retraction is the Q factor and `transport` projects. `log` and `dist` have no closed form,
-    and raise.
+    and raise. Square complex points are the unitary matrices. Square real ones have two components,
+    of determinant 1 and -1, and a run stays in that of its start.
     """
 
     ndim = 2
@@ -71,11 +73,17 @@ class Stiefel(EmbeddedManifold):
             flow, unspin = jax.scipy.linalg.expm(generator), jax.scipy.linalg.expm(-spin)
         return q_factor(matmul(jnp.concatenate([x, u], -1), flow[..., : x.shape[-1]], unspin))
 
-    def dimension(self, shape: Shape) -> int:
+    def in_parts(self) -> Manifold:
+        return Realified(self)
+
+    def dimension(self, shape: Shape, dtype: DTypeLike = float) -> int:
         p, n = sorted(shape[-2:])
-        return math.prod(shape[:-2]) * (n * p - p * (p + 1) // 2)
+        return math.prod(shape[:-2]) * (parts_in(dtype) * (n * p - p * (p - 1) // 2) - p)
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:
         self.check_shape(shape, "the point")
-        draws = jax.random.normal(key, shape, dtype)
-        return q_factor(draws.mT).mT if shape[-2] < shape[-1] else q_factor(draws)
+        return self._from_normal(jax.random.normal(key, shape, dtype))
+
+    @by_columns
+    def _from_normal(self, draws: Array) -> Array:
+        return q_factor(draws)

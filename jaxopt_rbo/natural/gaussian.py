@@ -12,10 +12,10 @@ from jaxtyping import PyTree
 
 from jaxopt_rbo.linalg.cg import Operator
 from jaxopt_rbo.loop.inputs import as_draws, as_setting, check_choice
-from jaxopt_rbo.manifolds.layout import as_point, variables_of
+from jaxopt_rbo.manifolds.layout import as_point
 from jaxopt_rbo.natural.groups.base import Factor
 from jaxopt_rbo.natural.structures import Structure, automatic, check_structure
-from jaxopt_rbo.natural.vectors import to_tree, to_vector, to_vector_like
+from jaxopt_rbo.natural.vectors import real_leaves, to_tree, to_variances, to_vector, to_vector_like
 
 _DENSE_UP_TO, _RANK = 256, 8
 
@@ -45,7 +45,7 @@ class Gaussian(eqx.Module):
             self.factor = structure
             return
         check_structure(structure, optional=True)
-        leaves = variables_of(self.mean)
+        leaves = real_leaves(self.mean)
         if not (size := sum(leaf.size for leaf in leaves)):
             raise ValueError(f"mean holds no numbers: got {mean!r}.")
         identity = identity_factor(structure, size, jnp.result_type(*leaves))
@@ -53,7 +53,7 @@ class Gaussian(eqx.Module):
 
     @property
     def _one(self) -> Factor:
-        require_one(sum(leaf.size for leaf in variables_of(self.mean)) == self.factor.size)
+        require_one(sum(leaf.size for leaf in real_leaves(self.mean)) == self.factor.size)
         return self.factor
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
@@ -74,7 +74,7 @@ class Gaussian(eqx.Module):
     @property
     def variance(self) -> PyTree:
         """The marginal variances, in the structure of the mean."""
-        return to_tree(self.mean, self._one.variances())
+        return to_variances(self.mean, self._one.variances())
 
     def covariance_product(self, v: PyTree) -> PyTree:
         return to_tree(self.mean, self.factor.covariance_times(to_vector_like(self.mean, v, "v")))

@@ -15,7 +15,7 @@ from jaxopt_rbo.linalg.draws import key_at
 from jaxopt_rbo.linalg.meshes import varied
 from jaxopt_rbo.loop import driver
 from jaxopt_rbo.loop.solution import History, MinimizeCounts, Report, Solution
-from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program, with_constants
+from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program
 from jaxopt_rbo.loop.status import Status, first_status, is_any
 from jaxopt_rbo.manifolds.euclidean import is_curved
 from jaxopt_rbo.manifolds.layout import Layout
@@ -51,13 +51,14 @@ def run_inference(
     for manifold, label in zip(layout.manifolds, layout.labels, strict=True):
         if is_curved(manifold):
             raise ValueError(f"{label} is on {type(manifold).__name__}, where no Gaussian lives.")
-    solution = run_program(_infer, [goal], [Start(x0, None, "x0")], args, settings, history_steps)
+    start = Start(x0, None, "x0")
+    solution = run_program(_infer, [goal], [start], args, settings, history_steps)
     q = solution.distribution
     if isinstance(q, Mixture):
-        q = Mixture(q.stacked, with_constants(q.like, x0))
+        q = Mixture(q.stacked, start.restored(q.like))
     else:
-        q = Gaussian(with_constants(q.mean, x0), q.factor)
-    return solution.replace(x=with_constants(solution.x, x0), distribution=q)
+        q = Gaussian(start.restored(q.mean), q.factor)
+    return solution.replace(x=start.restored(solution.x), distribution=q)
 
 
 def _infer(statement: Statement, settings: Settings, history_steps: int | None) -> Solution:

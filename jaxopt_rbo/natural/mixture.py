@@ -17,7 +17,7 @@ from jaxopt_rbo.loop.inputs import as_draws
 from jaxopt_rbo.manifolds.base import is_false
 from jaxopt_rbo.natural.gaussian import Gaussian, log_density, require_one
 from jaxopt_rbo.natural.groups.base import Factor
-from jaxopt_rbo.natural.vectors import to_tree, to_vector, to_vector_like
+from jaxopt_rbo.natural.vectors import to_tree, to_variances, to_vector, to_vector_like
 
 
 class Components(eqx.Module):
@@ -108,7 +108,7 @@ class Mixture(eqx.Module):
         """The marginal variances, in the structure of the mean."""
         within = jax.vmap(lambda factor: factor.variances())(self._one.factors)
         between = (self.stacked.means - to_vector(self.mean)[None]) ** 2
-        return to_tree(self.like, self._average(within + between))
+        return to_variances(self.like, self._average(within + between))
 
     def sample(self, key: Array, n: int | None = None) -> PyTree:
         """n points, along a new first axis of every leaf; without n, one point."""

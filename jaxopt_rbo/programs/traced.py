@@ -205,7 +205,7 @@ def _slopes(fn: Callable[..., list[Any]], fixed: int, *arrays: Any) -> list[Any]
 
     def total(inputs: PyTree) -> Any:
         outputs = filter(eqx.is_inexact_array, fn(*arrays[:fixed], *inputs))
-        return sum(a.sum().astype(float) for a in outputs)
+        return sum(a.sum().real.astype(float) for a in outputs)
 
     return jax.tree.leaves(eqx.filter_grad(total)(arrays[fixed:]))
 

@@ -119,8 +119,8 @@ def test_weight_decay_shrinks_what_can_shrink():
 def test_a_flat_model_of_any_dtype_gets_the_bare_optimiser():
     params = {"w": jnp.ones((3, 2), jnp.bfloat16), "z": jnp.ones(2, complex)}
     bare, wrapped = [
-        jax.jit(tx.update)(params, tx.init(params), params)
-        for tx in (optax.lamb(0.1), rbo.riemannian(optax.lamb(0.1)))
+        jax.jit(tx.update)(params | {"z": slope * params["z"]}, tx.init(params), params)
+        for tx, slope in ((optax.lamb(0.1), 1j), (rbo.riemannian(optax.lamb(0.1)), -1j))
     ]
     jax.tree.map(lambda a, b: assert_array_equal(a, b, strict=True), wrapped, bare)
 

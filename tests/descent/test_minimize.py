@@ -228,7 +228,6 @@ def test_solvers_lower_for_accelerators():
         ({"args": ()}, TypeError, r"fn is called as fn\(x, \*args\) with 0 args"),
         ({"fn": lambda x, c: x}, ValueError, "must return a scalar"),
         ({"x0": 2 * START}, ValueError, "x0 is not on Stiefel"),
-        ({"x0": START.astype(complex)}, TypeError, "complex128"),
         ({"x0": START.astype(np.float16)}, TypeError, "float16"),
         ({"solver": optax.adam}, TypeError, "solver must be the result of calling"),
         ({"solver": rbo.adarhd()}, TypeError, "bilevel solver"),

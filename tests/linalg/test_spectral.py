@@ -138,6 +138,6 @@ def test_input_is_converted_or_refused_by_name():
     assert np.isnan(linalg.logm(E)).all()
     with pytest.raises(ValueError, match="square"):
         linalg.logm(np.ones((2, 3)))
-    for unsupported in (np.complex64, np.float16):
+    for unsupported in (jnp.bfloat16, np.float16):
         with pytest.raises(TypeError, match=unsupported.__name__):
             linalg.logm(EYE.astype(unsupported))

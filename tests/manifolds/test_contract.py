@@ -12,9 +12,11 @@ import jaxopt_rbo as rbo
 from jaxopt_rbo.manifolds.chart import Chart
 from tests.geometries import MANIFOLDS, invariant, sample
 
-NO_EXP = ["couplings", "fixed rank"]
-NO_LOG = [*NO_EXP, "stiefel", "generalized stiefel"]
+FACTORS = ["low rank", "one factor"]
+NO_EXP = ["couplings", "fixed rank", *FACTORS]
+NO_LOG = [*NO_EXP, "stiefel", "generalized stiefel", "complex stiefel"]
 NOT_PARALLEL = [*NO_LOG, "grassmann", "generalized grassmann", "rotations", "bures-wasserstein"]
+NOT_PARALLEL += ["poses"]
 
 
 def all_but(names=()):
@@ -106,7 +108,9 @@ def test_gradient_and_hessian_match_differences_along_a_second_order_curve(name)
     weights = np.random.default_rng(0).normal(size=invariant(manifold, x).shape)
     fn = lambda x: jnp.sum(jnp.sin(weights * invariant(manifold, x)))  # noqa: E731
     move = manifold.retract if name in NO_EXP else manifold.exp
-    before, here, after = (fn(move(x, t * u)) for t in (-3e-4, 0, 3e-4))
+    # The laws check `bend`, which a retraction that only adds leaves out.
+    bend = (frame := manifold.frame(x)).bend(frame.coordinates(u)) if name in FACTORS else 0
+    before, here, after = (fn(move(x, t * u + t**2 * bend)) for t in (-3e-4, 0, 3e-4))
 
     @jax.jit
     def derivatives(x, u):

@@ -165,7 +165,7 @@ def test_geometry_asks_for_exact_products():
         (lambda: rbo.Couplings([1, 2], [1, 1]).contains(np.eye(2)), ValueError, "equal totals"),
         (lambda: rbo.Couplings([1, 2]).contains(np.eye(3)), ValueError, "rows has 2 sums"),
         (lambda: rbo.FixedRank(3).contains(np.eye(2)), ValueError, "cannot have rank 3"),
-        (lambda: rbo.Grassmann().contains(np.eye(2, dtype=complex)), TypeError, "complex128"),
+        (lambda: rbo.Simplex().contains(np.eye(2, dtype=complex)), TypeError, "only real points"),
     ],
 )
 def test_mistakes_are_named(mistake, error, words):

@@ -104,3 +104,46 @@ def test_pymanopt(name):
     renamed = {"gradient": "euclidean_to_riemannian_gradient", "project": "projection"}
     renamed |= {"inner": "inner_product", "retract": "retraction"}
     compare(*PYMANOPT[name], lambda peer, op: getattr(peer, renamed.get(op, op)))
+
+
+COMPLEX = {
+    "circle": (rbo.ComplexCircle(), pm.ComplexCircle(4), (4,), "retraction exp log"),
+    "grassmann": (rbo.Grassmann(), pm.ComplexGrassmann(5, 2), (5, 2), "transport log dist"),
+    "hermitian": (rbo.SPD(), pm.HermitianPositiveDefinite(3), (3, 3), "retraction exp log dist"),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEX)
+def test_pymanopt_at_complex_points(name):
+    ours, peer, shape, operations = COMPLEX[name]
+    keys = jax.random.split(jax.random.key(0))
+    x, y = np.asarray(ours.random_point(keys[0], (2, *shape), complex))
+    ambient = np.random.default_rng(0).normal(size=(*shape, 2)) @ [1, 1j]
+    u = np.asarray(ours.random_tangent(keys[1], x)) / 3
+    pairs = {
+        "inner_product": (ours.inner(x, u, 2 * u).sum(), (x, u, 2 * u)),
+        "projection": (ours.project(x, ambient), (x, ambient)),
+        "euclidean_to_riemannian_gradient": (ours.gradient(x, ambient.conj()), (x, ambient)),
+    }
+    inputs = {"retraction": (x, u), "exp": (x, u), "transport": (x, y, u)}
+    for operation in operations.split():
+        given = inputs.get(operation, (x, y))
+        pairs[operation] = getattr(ours, operation.removesuffix("ion"))(*given), given
+    for operation, (actual, given) in pairs.items():
+        assert_allclose(actual, getattr(peer, operation)(*given), atol=1e-10, err_msg=operation)
+
+
+def test_pymanopt_on_unitary_matrices_and_poses():
+    """Its groups hold the skew factor of a tangent vector."""
+    key, unitary, poses = jax.random.key(0), rbo.Stiefel(), rbo.SpecialEuclidean()
+    x = np.asarray(unitary.random_point(key, (3, 3), complex))
+    spin = x.conj().T @ np.asarray(unitary.random_tangent(jax.random.key(1), x))
+    for ours, theirs in (("exp", "exp"), ("retract", "retraction")):
+        expected = getattr(pm.UnitaryGroup(3), theirs)(x, spin)
+        assert_allclose(getattr(unitary, ours)(x, x @ spin), expected, atol=1e-10)
+    x, y = np.asarray(poses.random_point(key, (2, 4, 4)))
+    peer = pm.Product([pm.SpecialOrthogonalGroup(3), pm.Euclidean(3)])
+    parts = [[pose[:3, :3], pose[:3, 3]] for pose in (x, y)]
+    (spin, shift), found = peer.log(*parts), poses.log(x, y)
+    assert_allclose(found[:3], np.column_stack([x[:3, :3] @ spin, shift]), atol=1e-10)
+    assert_allclose(poses.dist(x, y), peer.dist(*parts), atol=1e-10)
