@@ -38,8 +38,9 @@ nav:
       - Getting started: index.md
       - choosing.md
       - migrating.md
-  - The four jobs:
+  - The jobs:
       - minimize.md
+      - least-squares.md
       - bilevel.md
       - networks.md
       - search.md

@@ -22,6 +22,8 @@ from jaxopt_rbo.manifolds.packing import Leaves
 _ALWAYS_DENSE, _MOST_COLUMNS, _MOST_ENTRIES = 16, 512, 2**24
 _MOST_PRODUCTS = 5000
 _FIRST_PROBES, _PROBES = 16, 4
+_FADING = 0.8
+"""Scales that never fell would hold an unknown back long after its column has shrunk."""
 
 
 class Residuals(Objective):
@@ -85,7 +87,7 @@ class Jacobian(abc.ABC):
 
 
 class _Dense(Jacobian):
-    """D holds the greatest norm that each column has had (Moré, 1978)."""
+    """D holds the greatest norm that each column has had (Moré, 1978), fading with each step."""
 
     is_dense = True
 
@@ -105,7 +107,7 @@ class _Dense(Jacobian):
         self._columns = columns = jnp.where(jnp.isfinite(columns), columns, 0)
         # A coordinate that lies mostly in the normal space has a short column for that reason.
         self.scales = jnp.maximum(
-            scales, divide(*(jax.vmap(norm)(a) for a in (columns, directions)))
+            _FADING * scales, divide(*(jax.vmap(norm)(a) for a in (columns, directions)))
         )
         self._factor = inverse_root(self.units[:, None] * columns, damping) * self.units[None]
         self.products = jnp.int32(len(scales))

@@ -21,7 +21,9 @@ from jaxopt_rbo.linalg.dense import dot, norm
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.face import Face
 
-_FIRST_DAMPING, _FASTEST_FALL, _PATIENCE = 1e-3, 10, 20
+_FIRST_DAMPING, _PATIENCE = 1e-3, 20
+_FALL, _STRAIGHT_FALL = 3, 10
+"""The most that one step divides the damping by; and the same where the residuals hardly bend."""
 _NEGLIGIBLE_BENDING = 0.1
 """Beside the expected gain."""
 
@@ -35,6 +37,8 @@ class _Memory(NamedTuple):
     """The factor of the damping if the next step is rejected; 0 if a review planned that."""
     expected: Array
     """The change of value that the model expects of it."""
+    fall: Array
+    """The most that it may divide the damping by."""
 
 
 class LevenbergMarquardt(Solver[Residuals]):
@@ -59,11 +63,11 @@ class LevenbergMarquardt(Solver[Residuals]):
         return False
 
     def init(self, oracle: Residuals, x: Chart) -> _Memory:
-        scalars = (jnp.asarray(a, x.dtype) for a in (_FIRST_DAMPING, 2, 0))
+        scalars = (jnp.asarray(a, x.dtype) for a in (_FIRST_DAMPING, 2, 0, _FALL))
         return _Memory(jnp.zeros_like(x.extent()), *scalars)
 
     def step(self, oracle: Residuals, before: State) -> State:
-        precision, (scales, damping, growth, expected) = oracle.precision, before.memory
+        precision, (scales, damping, growth, expected, fall) = oracle.precision, before.memory
         step = before.x.rounded(jnp.where(before.task <= Task.JUMP, before.direction, 0))
         x, there, state = oracle.evaluate(before, step)
         trial = compare(state, step, x, there, precision)
@@ -71,21 +75,22 @@ class LevenbergMarquardt(Solver[Residuals]):
         agreement = trial.rise / jnp.where(is_own, expected, trial.start_slope / 2)
         state, taken = take(state, x, there, (trial.rise < 0) & (agreement > 1e-4), precision)
 
-        factor = jnp.maximum(1 - (2 * agreement - 1) ** 3, 1 / _FASTEST_FALL)
+        factor = jnp.maximum(1 - (2 * agreement - 1) ** 3, 1 / fall)
         damping *= jnp.where(is_own, jnp.where(taken, factor, growth), 1)
         damping = jnp.clip(damping, precision.eps**2, precision.eps**-2)
         growth = jnp.where(is_own & ~taken, 2 * growth, 2)
 
         def plan(state: State) -> State:
             jacobian = oracle.linearized(state, scales, damping)
-            direction, expected = _planned(jacobian, state, damping)
+            direction, expected, bends = _planned(jacobian, state, damping)
+            fall = jnp.where(bends, _FALL, _STRAIGHT_FALL).astype(damping.dtype)
             # A review may take more products, the more that the run has needed.
             spent = 0 if jacobian.is_dense else jacobian.products
             return state._replace(
                 counts=state.counts.plus(hessian_products=jacobian.products),
                 progress=state.progress._replace(evaluations=state.progress.evaluations + spent),
                 direction=direction,
-                memory=_Memory(jacobian.scales, damping, growth, expected),
+                memory=_Memory(jacobian.scales, damping, growth, expected, fall),
             )
 
         state = when(state.goes_on, plan, state._replace(direction=0 * step))
@@ -109,8 +114,8 @@ class LateVerdict(Verdict):
         return steering.interval(model, FREE, evaluations)
 
 
-def _planned(jacobian: Jacobian, state: State, damping: Array) -> tuple[Array, Array]:
-    """The next step, and the change of value that the linear residuals expect of it.
+def _planned(jacobian: Jacobian, state: State, damping: Array) -> tuple[Array, Array, Array]:
+    """The next step, the change of value that linear residuals expect, and whether they bend.
 
     A second solve takes back what the residuals' bending adds over the step, so that it can follow
     a curved valley. That is the geodesic acceleration of Transtrum and Sethna (2012).
@@ -127,12 +132,11 @@ def _planned(jacobian: Jacobian, state: State, damping: Array) -> tuple[Array, A
     expected = dot(gradient, landed) + dot(linear, linear) / 2
 
     bending = jacobian.residuals_at(x.move(landed)) - jacobian.residuals - linear
-    matters = dot(bending, bending) > _NEGLIGIBLE_BENDING * jnp.abs(expected)
-    correction = x.project(jacobian.newton(x.project(jacobian.transposed(bending)), matters))
+    bends = ~(dot(bending, bending) <= _NEGLIGIBLE_BENDING * jnp.abs(expected))
+    correction = x.project(jacobian.newton(x.project(jacobian.transposed(bending)), bends))
     if isinstance(x, Face):
         correction = jnp.where(x.landing(step)[1], 0, correction)
     # A long correction shows that the step has gone beyond any quadratic.
-    matters &= norm(correction / units) < norm(step / units) / 2
-    return jnp.where(
-        matters & (dot(gradient, step + correction) < 0), step + correction, step
-    ), expected
+    helps = bends & (norm(correction / units) < norm(step / units) / 2)
+    helps &= dot(gradient, step + correction) < 0
+    return jnp.where(helps, step + correction, step), expected, bends

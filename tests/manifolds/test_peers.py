@@ -107,7 +107,12 @@ def test_pymanopt(name):
 
 
 COMPLEX = {
-    "circle": (rbo.ComplexCircle(), pm.ComplexCircle(4), (4,), "retraction exp log"),
+    "circle": (
+        rbo.ComplexCircle(),
+        pm.ComplexCircle(4),
+        (4,),
+        "retraction log",
+    ),  # Its exp is real.
     "grassmann": (rbo.Grassmann(), pm.ComplexGrassmann(5, 2), (5, 2), "transport log dist"),
     "hermitian": (rbo.SPD(), pm.HermitianPositiveDefinite(3), (3, 3), "retraction exp log dist"),
 }
