@@ -38,7 +38,11 @@ def make_problem(count: int, seed: int = 0) -> tuple[NDArray, NDArray, tuple[NDA
     measured, start = np.asarray(POSES.relative(truth[first], truth[second]) @ noise), [np.eye(3)]
     for step in measured[: count - 1]:
         start.append(start[-1] @ step)
-    return np.asarray(POSES.nearest(np.array(start))), np.asarray(truth), (first, second, measured)
+    return (
+        np.asarray(POSES.nearest(jnp.asarray(np.array(start)))),
+        np.asarray(truth),
+        (first, second, measured),
+    )
 
 
 def main() -> None:

@@ -241,7 +241,7 @@ def solve(
     statement, method = statement_of(goals, starts, as_args(args), method)
     starts[1].require_within_bounds()
     if not is_exact:
-        refuse_statistics(*statement.points, statement.objectives)
+        refuse_statistics(statement.points[0], statement.points[1], statement.objectives)
     solution = run_statement(solve_program, statement, key, fresh, method, limits, has_aux, rows)
     # The second program is compiled only if it is needed, or if a trace hides whether it is.
     status = solution.status_code

@@ -167,7 +167,7 @@ def _check_subspaces(objective: Objective, chart: Chart) -> None:
         chart.manifolds, chart.point, euclidean, objective.layout.labels, strict=True
     ):
         if isinstance(manifold, Realified):
-            manifold, x, e = manifold.model, manifold.embedded(x), manifold.embedded(e)
+            x, e, manifold = manifold.embedded(x), manifold.embedded(e), manifold.model
         if isinstance(manifold, Grassmann | GeneralizedGrassmann):
             overlap = matmul(x.mT, e)
             if norm(skew(overlap)) > _bound(objective) * norm(x) * norm(e):

@@ -168,7 +168,8 @@ def _request(
             "solver must be the result of calling a solver that needs only values, such as "
             "rbo.structured_nes(). For one that takes gradients, use rbo.minimize."
         )
-    layout = Layout.of(x0, strategy.manifold if manifold is None else manifold, "x0")
+    manifold = strategy.manifold if manifold is None else manifold
+    layout = Layout.of(x0, manifold, "x0")
     form = RealForm.of(x0, layout)
     reals = variables_of(form.encode(x0))
     size = sum(leaf.size for leaf in reals)
@@ -182,7 +183,7 @@ def _request(
     scales = as_scales(strategy.scale if scale is None else scale, x0)
     return Request(
         form.encode(x0),
-        form.manifolds(layout),
+        form.manifolds(layout) if form.paths else manifold,
         scales and form.settings(scales),
         bounds and (form.settings(bounds[0]), form.settings(bounds[1])),
         log_scale and form.settings(log_scale),

@@ -21,11 +21,11 @@ from experiments.benchmarks.measure import fastest
 Solver = Callable[[Array, Array], Array]
 
 
-def decay(x: Array, t: Array) -> Array:
+def decay(x: Any, t: Any) -> Array:
     return x[0] * jnp.exp(-x[1] * t) + x[2]
 
 
-def peaks(x: Array, t: Array) -> Array:
+def peaks(x: Any, t: Any) -> Array:
     heights, centres, widths = x.reshape(3, -1, 1)
     return jnp.sum(heights * jnp.exp(-(((t - centres) / widths) ** 2)), 0)
 

@@ -23,7 +23,7 @@ from examples import large_completion, phase_sync, pose_graph
 from experiments import report
 from experiments.benchmarks.measure import fastest, in_new_process
 
-_PATIENCE = 60.0
+_PATIENCE = 30.0
 """The most seconds for a peer in Python."""
 
 Peer = Callable[[float], Callable[[], Any]]
@@ -31,21 +31,24 @@ Peer = Callable[[float], Callable[[], Any]]
 
 
 class Below(rbo.core.Termination):
-    target: Array
+    target: float
 
     def is_done(self, oracle: Any, state: Any) -> tuple[Array, None]:
         return state.value <= self.target, None
 
 
 class Case(NamedTuple):
-    ours: functools.partial[rbo.Solution]
+    fn: Callable[..., Any]
+    start: Any
+    args: Any
+    manifold: rbo.Manifold
     peers: dict[str, Peer]
+    call: Callable[..., rbo.Solution] = rbo.minimize
 
     def gap(self, least: Array) -> Array:
-        if self.ours.func is rbo.least_squares:
+        if self.call is rbo.least_squares:
             return 1e-6 * least  # Its start is so poor that a share of that gap would be large.
-        fn, start, args = self.ours.args
-        return 1e-10 * (fn(start, *args) - least)
+        return 1e-10 * (self.fn(self.start, *self.args) - least)
 
 
 class _ArrivedError(Exception):
@@ -80,6 +83,8 @@ def with_pymanopt(manifold: Any, start: Any, cost: Any, *derivatives: Any) -> di
 
 
 def with_optax(fn: Callable[..., Array], start: Any, args: Any) -> Peer:
+    start, args = jax.device_put((start, args))
+
     @jax.jit
     def run(start: Any, args: Any, target: float) -> Array:
         tx, loss = optax.lbfgs(), lambda x: fn(x, *args)
@@ -126,9 +131,8 @@ def completion(condition: float, size: int = 5000, count: int = 10**6) -> Case:
         lambda *point: np.sum(errors(*point) ** 2) / 2,
         gradient,
     )
-    job = large_completion.misfit, *jax.device_put(((left, right), data))
-    ours = functools.partial(rbo.minimize, *job, manifold=rbo.LowRank())
-    return Case(ours, peers | {"optax.lbfgs": with_optax(*job)})
+    job = large_completion.misfit, (left, right), data
+    return Case(*job, rbo.LowRank(), peers | {"optax.lbfgs": with_optax(*job)})
 
 
 def subspace(rows: int, columns: int) -> Case:
@@ -149,8 +153,7 @@ def subspace(rows: int, columns: int) -> Case:
     def energy(x: Array, matrix: Array) -> Array:
         return -jnp.vdot(x, matrix @ x).real
 
-    job = energy, *jax.device_put((start, (matrix,)))
-    return Case(functools.partial(rbo.minimize, *job, manifold=rbo.Grassmann()), peers)
+    return Case(energy, start, (matrix,), rbo.Grassmann(), peers)
 
 
 def phases(count: int) -> Case:
@@ -164,27 +167,34 @@ def phases(count: int) -> Case:
         lambda z: -(matrix @ z),
         lambda z, u: -(matrix @ u),
     )
-    job = phase_sync.disagreement, *jax.device_put((start, edges))
-    return Case(functools.partial(rbo.minimize, *job, manifold=rbo.ComplexCircle()), peers)
+    return Case(phase_sync.disagreement, start, edges, rbo.ComplexCircle(), peers)
 
 
 def poses(count: int) -> Case:
-    start, _, edges = jax.device_put(pose_graph.make_problem(count))
-    job, options = (start, edges), {"manifold": pose_graph.POSES}
+    start, _, edges = pose_graph.make_problem(count)
 
     def value(x: Array, *edges: Array) -> Array:
-        return sum(jnp.sum(part**2) for part in pose_graph.errors(x, *edges)) / 2  # type: ignore[return-value]
+        return jnp.stack([jnp.sum(part**2) for part in pose_graph.errors(x, *edges)]).sum() / 2
 
     def peer(target: float) -> Callable[[], Array]:
-        def run(max_steps: int = 20_000) -> Array:
-            stop = Below(jnp.asarray(target))
-            return rbo.minimize(value, *job, termination=stop, max_steps=max_steps, **options).value
+        run, _ = compiled(Case(value, start, edges, pose_graph.POSES, {}), target)
+        return lambda: run().value
 
-        run(0)
-        return run
+    peers = {"rbo.minimize": peer}
+    return Case(pose_graph.errors, start, edges, pose_graph.POSES, peers, rbo.least_squares)
 
-    ours = functools.partial(rbo.least_squares, pose_graph.errors, *job, **options)
-    return Case(ours, {"rbo.minimize": peer})
+
+def compiled(case: Case, target: float | None) -> tuple[Callable[[], rbo.Solution], float]:
+    """Our run to the target, or else to its verdict; and the seconds that compiling took."""
+    stop, inputs = (
+        None if target is None else Below(target),
+        jax.device_put((case.start, case.args)),
+    )
+    traced = jax.jit(
+        functools.partial(case.call, case.fn, manifold=case.manifold, termination=stop)
+    )
+    program, seconds = report.timed(lambda: traced.lower(*inputs).compile())
+    return functools.partial(program, *inputs), seconds
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -206,19 +216,12 @@ def _timed(run: Callable[[], Any]) -> tuple[Any, float]:
 def measure(name: str) -> list[str]:
     jax.config.update("jax_enable_x64", True)
     case = CASES[name]()
-    call, (fn, *inputs), options = case.ours.func, case.ours.args, case.ours.keywords
-
-    def compiled(**more: Any) -> tuple[Callable[[], rbo.Solution], float]:
-        traced = jax.jit(lambda *inputs: call(fn, *inputs, **options, **more))
-        program, seconds = report.timed(lambda: traced.lower(*inputs).compile())
-        return functools.partial(program, *inputs), seconds
-
-    end, default = _timed(compiled()[0])
+    end, default = _timed(compiled(case, None)[0])
     if not end.converged:
         raise RuntimeError(f"{name} ended {end.status}.")
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     target = float(end.value + case.gap(end.value))
-    run, compiling = compiled(termination=Below(jnp.asarray(target)))
+    run, compiling = compiled(case, target)
     _, ours = _timed(run)
 
     def rivals() -> Iterator[tuple[float, str]]:

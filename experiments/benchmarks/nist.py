@@ -123,7 +123,9 @@ def outcomes(name: str, solvers: dict[str, Any] = SOLVERS) -> dict[tuple[str, st
             is_local = np.isfinite(value(x)) and is_near(polish(x.astype(float))[0])
             return "another stationary point" if is_local else "falsely converged"
 
-        return {key: [outcome(*run, key[1]) for run in runs] for key, runs in ends.items()}
+        return {
+            key: [outcome(x, claimed, key[1]) for x, claimed in runs] for key, runs in ends.items()
+        }
 
 
 def main(seeds: int) -> None:

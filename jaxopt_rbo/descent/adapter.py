@@ -20,10 +20,11 @@ from jaxopt_rbo.loop.saving import with_modules, without_modules
 from jaxopt_rbo.loop.solution import MinimizeCounts, Report, SolverState
 from jaxopt_rbo.loop.statement import Goal, Start, Statement, run_program
 from jaxopt_rbo.loop.status import Status, first_status
+from jaxopt_rbo.loop.symmetry import as_quotients
 from jaxopt_rbo.loop.tracing import bind_keywords
 from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.euclidean import is_curved
-from jaxopt_rbo.manifolds.layout import Layout, variables_of
+from jaxopt_rbo.manifolds.layout import Assigned, Layout, variables_of
 from jaxopt_rbo.manifolds.packing import Leaves
 from jaxopt_rbo.manifolds.real_form import RealForm
 
@@ -69,7 +70,10 @@ class SelfEvaluating(eqx.Module):
         if params is None or value_fn is None:
             raise TypeError("Call update(updates, state, params, value_fn=fn, args=...).")
         goal = Goal(bind_keywords(value_fn, extra_args), "value_fn", has_aux)
-        start = Start(as_params(params, "params"), self.manifold, "params", *nonsmooth)
+        x = as_params(params, "params")
+        # One step needs no symmetry, and finding one would cost more than the step.
+        spaces = as_quotients(Assigned(Layout.of(x, self.manifold, "params").manifolds), False)
+        start = Start(x, spaces, "params", *nonsmooth)
         solver = dataclasses.replace(self, manifold=None)
         moves, state = run_program(_update, [goal], [start], as_args(args), solver, state)
         return start.form().decode(moves), state

@@ -67,7 +67,7 @@ class _UnitLowerTriangular(Euclidean):
     def project(self, x: Array, u: Array) -> Array:
         return jnp.tril(u, -1)
 
-    def dimension(self, shape: Shape) -> int:
+    def dimension(self, shape: Shape, dtype: DTypeLike = float) -> int:
         return math.prod(shape[:-1]) * (shape[-1] - 1) // 2
 
     def random_point(self, key: Array, shape: Shape, dtype: DTypeLike = float) -> Array:

@@ -1,5 +1,6 @@
 """Matrices of low rank, held as thin factors."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxopt_rbo.linalg.dense import diagonal, eye_like, matmul, noise, solve_lower, sym, widened
+from jaxopt_rbo.linalg.dense import (
+    beside,
+    diagonal,
+    eye_like,
+    matmul,
+    noise,
+    solve_lower,
+    sym,
+    widened,
+)
 from jaxopt_rbo.linalg.factorisations import qr
 from jaxopt_rbo.manifolds.base import Frame, Manifold, Recast, Shape
 
@@ -75,10 +85,14 @@ class LowRank(Manifold):
         return self.inner(x, y - x, y - x)
 
     def equivalent(self, x: Array) -> Array:
-        """Very different factors with the same product, found without rounding."""
-        signs = jnp.where(jnp.arange(x.shape[-1]) == 0, -1, 1).astype(x.dtype)
-        turned = self.factors(jnp.roll(x * jnp.broadcast_to(signs, x.shape), 1, -1))
-        return turned[0] if self.rows is None else jnp.concatenate(_traded(*turned), -2)
+        """Very different factors with the same product."""
+        normal = noise(x.shape[-1], x.dtype)[:, None]
+        mirror = eye_like(normal.T) - 2 * matmul(normal, normal.T) / jnp.sum(normal**2)
+        left, *right = self.factors(matmul(x, beside(mirror, x)))
+        if not right:
+            return left
+        traded = left.at[..., 0].multiply(2**10), right[0].at[..., 0].divide(2**10)
+        return jnp.concatenate(traded, -2)
 
     def dimension(self, shape: Any) -> int:
         manifold, (*batch, rows, rank) = self.for_shape(shape)
@@ -102,7 +116,11 @@ class LowRank(Manifold):
                 f"A pair (L, R) on LowRank stands for L @ R.T, so its shapes cannot be {left} and "
                 f"{right}. To have two points of one factor each, put each in a tuple of its own."
             )
-        return LowRank(rows=left[-2]), (*left[:-2], left[-2] + right[-2], left[-1])
+        return dataclasses.replace(self, rows=left[-2]), (
+            *left[:-2],
+            left[-2] + right[-2],
+            left[-1],
+        )
 
     def _recast(self, arguments: dict[str, Any]) -> Recast | None:
         if not _is_pair(pair := arguments["x"], lambda item: jnp.asarray(item).ndim >= 2):
@@ -117,10 +135,6 @@ class LowRank(Manifold):
 
 def _is_pair(value: Any, is_member: Callable[[Any], bool]) -> bool:
     return type(value) in (tuple, list) and len(value) == 2 and all(map(is_member, value))
-
-
-def _traded(left: Array, right: Array) -> list[Array]:
-    return [left * 2**10, right / 2**10]
 
 
 class _FactorFrame(Frame):

@@ -89,7 +89,7 @@ class RealForm:
 
         def encoded(path: KeyPath, manifold: Manifold) -> Manifold:
             manifold = manifold.in_parts() if path in self.split else manifold
-            return LowRank(rows=rows[path]) if path in rows else manifold
+            return dataclasses.replace(manifold, rows=rows[path]) if path in rows else manifold  # type: ignore[call-arg]
 
         if not self.paths:
             return Assigned(layout.manifolds)

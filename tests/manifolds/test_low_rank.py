@@ -118,3 +118,14 @@ def test_a_pair_at_the_lower_level():
 def test_mistakes_are_named(start, message):
     with pytest.raises(ValueError, match=message):
         rbo.minimize(misfit, start, manifold=SPACE, tol=1e-3)
+
+
+def test_a_term_that_only_a_rotation_shows_is_seen_from_a_tiny_start():
+    factor = np.eye(4, 2)
+
+    def varimax(y):
+        return misfit((y,), factor @ factor.T) - jnp.sum(y**4) / 100
+
+    sol = rbo.minimize(varimax, 1e-5 * START[0][:4], manifold=SPACE, tol=1e-9)
+    assert np.linalg.norm(jax.grad(varimax)(sol.x)) < 1e-7
+    assert_allclose(np.sort(abs(sol.x[:2]), axis=None), [0, 0, 1.01, 1.01], atol=1e-3)
