@@ -55,6 +55,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in chosen]
 
 
+@pytest.fixture
+def sampling(request):
+    """The options that choose among cases, for a test that runs pytest itself."""
+    return [option for option in ("--one-case", "--sample") if request.config.getoption(option)]
+
+
 @pytest.fixture(params=[np.float32, np.float64])
 def dtype(request):
     return request.param

@@ -80,8 +80,15 @@ SUBSET = [
 
 
 @pytest.mark.slow
-def test_a_part_of_the_suite_passes_with_every_pass_off():
-    command = [sys.executable, "-m", "pytest", "-q", *(f"tests/{name}" for name in SUBSET)]
+def test_a_part_of_the_suite_passes_with_every_pass_off(sampling):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        *sampling,
+        *(f"tests/{name}" for name in SUBSET),
+    ]
     settings = os.environ | {"JAXOPT_RBO_PASSES": "off"}
     result = subprocess.run(
         command, cwd=ROOT, env=settings, capture_output=True, text=True, check=False

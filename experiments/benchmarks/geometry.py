@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pymanopt
 import scipy.sparse
 from jax import Array
+lazy import pymanopt  # It loads PyTorch, which would count as our memory.
 
 import jaxopt_rbo as rbo
 from examples import large_completion, phase_sync, pose_graph
@@ -191,7 +191,9 @@ def compiled(case: Case, target: float | None) -> tuple[Callable[[], rbo.Solutio
         jax.device_put((case.start, case.args)),
     )
     traced = jax.jit(
-        functools.partial(case.call, case.fn, manifold=case.manifold, termination=stop)
+        functools.partial(
+            case.call, case.fn, manifold=case.manifold, termination=stop, max_steps=30_000
+        )
     )
     program, seconds = report.timed(lambda: traced.lower(*inputs).compile())
     return functools.partial(program, *inputs), seconds

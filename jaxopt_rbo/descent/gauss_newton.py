@@ -54,8 +54,8 @@ class Jacobian(abc.ABC):
 
     Attributes:
         residuals: those at the point.
-        scales: D, which follows the norms of the columns; 0 for one that has always been zero.
-        products: those with J or with its transpose that it has taken so far, in pairs.
+        scales: D, which follows the norms of the columns. A column of zeros keeps its last.
+        products: the columns formed, or the products with `J^T J` taken so far.
     """
 
     is_dense: bool
@@ -99,16 +99,12 @@ class _Dense(Jacobian):
             self.residuals, push = jax.linearize(self.residuals_at, x.point)
             columns = jax.vmap(lambda m: push(x.tangent(m)))(directions)
         except NO_RULE:
-            self.residuals, rows = (
-                self.residuals_at(x.point),
-                jax.jacrev(self.residuals_at)(x.point),
-            )
-            columns = jax.vmap(x.gradient, out_axes=1)(rows)
+            self.residuals = self.residuals_at(x.point)
+            columns = jax.vmap(x.gradient, out_axes=1)(jax.jacrev(self.residuals_at)(x.point))
         self._columns = columns = jnp.where(jnp.isfinite(columns), columns, 0)
         # A coordinate that lies mostly in the normal space has a short column for that reason.
-        self.scales = jnp.maximum(
-            _FADING * scales, divide(*(jax.vmap(norm)(a) for a in (columns, directions)))
-        )
+        norms = divide(jax.vmap(norm)(columns), jax.vmap(norm)(directions))
+        self.scales = jnp.where(norms > 0, jnp.maximum(_FADING * scales, norms), scales)
         self._factor = inverse_root(self.units[:, None] * columns, damping) * self.units[None]
         self.products = jnp.int32(len(scales))
 
@@ -141,9 +137,9 @@ class _MatrixFree(Jacobian):
 
         is_first = jnp.all(scales == 0)
         self.products = jnp.where(is_first, _FIRST_PROBES, _PROBES).astype(jnp.int32)
-        earlier = (_FIRST_PROBES - _PROBES) ** 0.5 * scales
-        found = fori_loop(jnp.int32(0), self.products, probed, earlier) / _FIRST_PROBES**0.5
-        self.scales = jnp.where(jnp.isfinite(found), found, scales)
+        fresh = fori_loop(jnp.int32(0), self.products, probed, jnp.zeros_like(scales))
+        mean = jnp.hypot((_FIRST_PROBES - _PROBES) ** 0.5 * scales, fresh) / _FIRST_PROBES**0.5
+        self.scales = jnp.where((fresh > 0) & (fresh < jnp.inf), mean, scales)
 
     def times(self, m: Array) -> Array:
         return with_quick_products(lambda u: self._push((u,))[0], self._state.x.tangent(m))

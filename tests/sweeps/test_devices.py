@@ -92,9 +92,8 @@ def test_a_grid_that_does_not_divide_and_sharded_data_on_three_devices():
 
 
 @pytest.mark.parametrize("part", ["shard_map", "not shard_map"])
-def test_shardings_are_kept_on_four_devices(part, request):
-    one_case = ["--one-case"] * request.config.getoption("--one-case")
-    command = [sys.executable, "-m", "pytest", "-q", "tests/four_devices.py", "-k", part, *one_case]
+def test_shardings_are_kept_on_four_devices(part, sampling):
+    command = [sys.executable, "-m", "pytest", "-q", "tests/four_devices.py", "-k", part, *sampling]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
