@@ -19,6 +19,8 @@ from jaxopt_rbo.manifolds.chart import Chart
 from jaxopt_rbo.manifolds.face import Face
 
 LONGEST = 4.0**8
+_UNSEEN_ERROR = 100
+"""The distance to a minimum, in gradient steps. A low guess is far worse than a high one."""
 
 
 class Direction[AnyOracle: Oracle](eqx.Module):
@@ -80,7 +82,7 @@ class LBFGS(Direction):
 
     def direction(self, state: State, pairs: Pairs, length: Array) -> Array:
         if (model := state.model) is None:
-            if not isinstance(state.x, Face):
+            if not (isinstance(state.x, Face) or state.x.tempers):
                 return pairs.direction(state.gradient, length)
             model = Curvature(jnp.ones_like(state.gradient), jnp.bool_(False))
         # A dense model has the right scale; a diagonal one takes it from the newest pair.
@@ -88,12 +90,18 @@ class LBFGS(Direction):
         if not model.is_dense:
             scale = jnp.where(pairs.pushed > 0, (1 / model.length(pairs.newest()[1])) ** 2, 1)
         scale = jnp.where(model.built, scale, _or_length(pairs.scale, state.gradient, length))
+        guesses = (pairs.pushed > 0) & ~(model.built & model.is_dense)
+        error = jnp.where(guesses, _UNSEEN_ERROR * pairs.scale * state.grad_norm, 0)
+        tempered = functools.partial(state.x.tempered, error=error)
+        if state.x.tempers:
+            change = tempered(pairs.newest()[1])
+            scale = jnp.where(guesses, 1 / dot(change, model.apply(change)), scale)
 
         def first_guess(v: Array) -> Array:
             if not model.leaves:
-                return scale * model.apply(v)
+                return scale * tempered(model.apply(tempered(v)))
             # Old pairs have normal parts, which such a model would turn into the tangent space.
-            return scale * state.x.project(model.apply(state.x.project(v)))
+            return scale * tempered(state.x.project(model.apply(state.x.project(tempered(v)))))
 
         newton = functools.partial(pairs.direction_from, first_guess)
         if isinstance(state.x, Face):

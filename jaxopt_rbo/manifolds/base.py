@@ -73,6 +73,13 @@ class Frame(eqx.Module):
         """Convert m between this frame and the one at `retract(step)`, if that step reflected."""
         return m
 
+    def tempered(self, m: Array, error: Array) -> Array:
+        """m, shrunk along directions that only a point nearer than `error` to a minimum can trust.
+
+        The map is symmetric, and L-BFGS applies it on both sides of its first guess.
+        """
+        return m
+
     def is_sound(self) -> Array | bool:
         """Whether the point is on the manifold, where rounding can take a retraction off it."""
         return True

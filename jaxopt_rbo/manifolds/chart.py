@@ -140,6 +140,15 @@ class Chart(eqx.Module):
         rows = zip(self._split(step), self.parts(m), strict=True)
         return self.flatten(frame.mirror(moved, part) for (frame, moved), part in rows)
 
+    @property
+    def tempers(self) -> bool:
+        return any(type(frame).tempered is not Frame.tempered for frame in self.frames)
+
+    def tempered(self, m: Array, error: Array) -> Array:
+        if not self.tempers:
+            return m
+        return self.flatten(frame.tempered(part, error) for frame, part in self._split(m))
+
     def parts(self, m: Array) -> Leaves:
         """The coordinates of each pack, in its shape."""
         return [part for _, part in self._split(m)]

@@ -180,6 +180,21 @@ class _FactorFrame(Frame):
     def extent(self) -> Array:
         return self.coordinates(self.point)
 
+    def tempered(self, m: Array, error: Array) -> Array:
+        """A singular value far below the error moves as slowly as it would in flat space.
+
+        At the metric's full pace it would fit the error of the greater ones. In completion it then
+        runs away on entries that are never seen. Zhang, Fattahi and Zhang (2021) damp it likewise.
+        """
+        matrices = []
+        for own, other in zip(self.roots, self.roots[::-1], strict=True):
+            _, values, vectors = jnp.linalg.svd(matmul(other, own.mT))
+            trust = values / (values + error.astype(values.dtype))
+            matrices.append(
+                matmul(vectors.mT, jnp.sqrt(trust / trust[..., :1])[..., None] * vectors)
+            )
+        return self._times_partners(m, matrices)
+
     def has_full_rank(self) -> Array:
         least = 10 * jnp.finfo(self.point.dtype).eps
         checks = [diagonal(root) > least * jnp.abs(root).max(-2) for root in self.roots]

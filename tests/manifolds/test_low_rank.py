@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxopt_rbo as rbo
+from examples import large_completion
 
 RNG, SPACE, KEY = np.random.default_rng(0), rbo.LowRank(), jax.random.key(0)
 MATRIX, CHANGE = RNG.normal(size=(2, 6, 5))
@@ -129,3 +130,11 @@ def test_a_term_that_only_a_rotation_shows_is_seen_from_a_tiny_start():
     sol = rbo.minimize(varimax, 1e-5 * START[0][:4], manifold=SPACE, tol=1e-9)
     assert np.linalg.norm(jax.grad(varimax)(sol.x)) < 1e-7
     assert_allclose(np.sort(abs(sol.x[:2]), axis=None), [0, 0, 1.01, 1.01], atol=1e-3)
+
+
+def test_ill_conditioned_completion_from_random_starts():
+    for seed in range(3):
+        start, truth, data = large_completion.make_problem(300, 5, 30_000, 100, seed)
+        sol = rbo.minimize(large_completion.misfit, start, data, manifold=SPACE, max_steps=300)
+        assert sol.converged
+        assert_allclose(product(sol.x), product(truth), atol=1e-6)

@@ -35,7 +35,9 @@ def test_no_point_around_the_nearest_is_nearer(name):
     # Chords stay inside a convex set, and their nearest points cover the surroundings in any other.
     rivals = manifold.nearest(point + steps * (others - point))
     assert manifold.contains(rivals).all()
-    least, *rest = (np.linalg.norm(weights @ (a - given)) for a in (point, *np.asarray(rivals)))
+    least, *rest = (
+        np.linalg.norm(np.tensordot(weights, a - given, 1)) for a in (point, *np.asarray(rivals))
+    )
     assert least <= min(rest) + 1e-7
 
 
