@@ -180,7 +180,7 @@ def poses(count: int) -> Case:
         run, _ = compiled(Case(value, start, edges, pose_graph.POSES, {}), target)
         return lambda: run().value
 
-    peers = {"rbo.minimize": peer}
+    peers: dict[str, Peer] = {"rbo.minimize": peer}
     return Case(pose_graph.errors, start, edges, pose_graph.POSES, peers, rbo.least_squares)
 
 
