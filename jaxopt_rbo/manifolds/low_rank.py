@@ -29,10 +29,10 @@ class LowRank(Manifold):
     """A pair `(L, R)` that stands for `L R^T`, or one factor Y that stands for `Y Y^T`.
 
     The factors are m x r and n x r, of full rank. The metric is
-    `tr(R^T R U^T U') + tr(L^T L V^T V')`, under which the matrix's condition number hardly
-    matters near a minimum (Mishra, Apuroop and Sepulchre, 2012). With one factor it is `tr(Y^T Y U^T U')`.
-    Operations cost O((m + n) r^2). The retraction adds, and `transport` projects. `exp`, `log` and
-    `dist` raise. For a pair, a `shape` is a pair of shapes.
+    `tr(R^T R U^T U') + tr(L^T L V^T V')` (Mishra, Apuroop and Sepulchre, 2012), under which the
+    matrix's condition number hardly matters near a minimum. With one factor it is
+    `tr(Y^T Y U^T U')`. Operations cost O((m + n) r^2). The retraction adds, and `transport`
+    projects. `exp`, `log` and `dist` raise. For a pair, a `shape` is a pair of shapes.
 
     Tangent vectors leave out the moves that only trade one factor against the other. Solvers allow
     those too if the objective tells the factors apart, as a ridge penalty on them does.
