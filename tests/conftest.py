@@ -1,8 +1,6 @@
-import collections
 import contextlib
 import gc
 import hashlib
-import math
 import os
 from pathlib import Path
 
@@ -34,31 +32,26 @@ jax.config.update("jax_enable_x64", True)
 
 def pytest_addoption(parser):
     parser.addoption("--one-case", action="store_true", help="run one case of each test function")
-    parser.addoption(
-        "--sample", action="store_true", help="run a third of each test function's cases"
-    )
 
 
 def pytest_collection_modifyitems(config, items):
-    """A sample is drawn from the library's source, so it repeats until that changes."""
-    if not (config.getoption("--one-case") or config.getoption("--sample")):
+    """The cases are drawn from the library's source, so they repeat until that changes."""
+    if not config.getoption("--one-case"):
         return
-    sources = sorted((ROOT / "jaxopt_rbo").rglob("*.py")) if config.getoption("--sample") else []
+    sources = sorted((ROOT / "jaxopt_rbo").rglob("*.py"))
     seed = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
-    cases = collections.defaultdict(list)
+    firsts = {}
     for item in sorted(items, key=lambda a: hashlib.sha256(seed + a.nodeid.encode()).digest()):
-        cases[item.nodeid.partition("[")[0]].append(item)
-    chosen = set()
-    for group in cases.values():
-        chosen.update(group[: 1 if config.getoption("--one-case") else math.ceil(len(group) / 3)])
+        firsts.setdefault(item.nodeid.partition("[")[0], item)
+    chosen = set(firsts.values())
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
 
 
 @pytest.fixture
 def sampling(request):
-    """The options that choose among cases, for a test that runs pytest itself."""
-    return [option for option in ("--one-case", "--sample") if request.config.getoption(option)]
+    """The option that chooses among cases, for a test that runs pytest itself."""
+    return ["--one-case"] * request.config.getoption("--one-case")
 
 
 @pytest.fixture(params=[np.float32, np.float64])

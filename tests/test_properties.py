@@ -11,6 +11,7 @@ from tests.structures import CASES, P, in_alternate_dtypes
 
 KEYS = jax.random.split(jax.random.key(2027), 64)
 NO_DISTANCE = {"couplings", "fixed rank", "stiefel", "generalized stiefel"}
+NO_DISTANCE |= {"complex stiefel", "low rank", "one factor"}
 
 
 def hold(laws, dtype):

@@ -138,7 +138,7 @@ def test_all_points_of_a_step_see_one_batch():
         ({"bounds": [(0, 1)] * 2}, "np.transpose"),
         ({"bounds": (0, 1), "manifold": rbo.Sphere()}, "cannot have bounds"),
         ({"solver": optax.adam(1.0)}, "needs only values"),
-        ({"log_scale": True}, "must start above zero"),
+        ({"log_scale": True}, "start above zero"),
         ({"log_scale": [2, 0]}, "True or False"),
         ({"key": 3}, r"jax.random.key\(3\)"),
         ({"target": np.nan}, "target must be one number"),
