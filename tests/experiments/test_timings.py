@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import jaxopt_rbo as rbo
+from experiments.benchmarks import geometry
 from experiments.benchmarks.timings import peers, sides
 from experiments.benchmarks.timings.interfaces import Program
 from experiments.benchmarks.timings.jobs import JOBS, TINY
@@ -13,6 +14,8 @@ from tests.pages import ROOT
 
 def test_every_manifold_has_a_job():
     timed = {type(job.manifold or rbo.Euclidean()) for job in (JOBS | manifold_jobs()).values()}
+    cases = geometry.completion(1, 20, 300), geometry.phases(10), geometry.poses(30)
+    timed |= {type(case.manifold) for case in cases}
     exports = {name: getattr(rbo, name) for name in rbo.__all__ if not name.endswith("Manifold")}
     kinds = {kind for kind in exports.values() if isinstance(kind, type)}
     assert timed == {kind for kind in kinds if issubclass(kind, rbo.Manifold)}
